@@ -1,0 +1,1 @@
+"""What is on disk: readers, writers and the verifier. SPECIFICATION.md defines it."""

@@ -1,0 +1,66 @@
+"""Whole files or none: atomic writes, checksums, and JSON documents."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from formats.errors import Refused
+from formats.version import check_tag
+
+T = TypeVar("T")
+
+
+class _Tagged(msgspec.Struct):
+    format: str = ""
+
+
+@contextmanager
+def atomic(path: Path, *, sync: bool = True) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` if the block succeeds."""
+    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield temporary
+        if sync:
+            flush_to_disk(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def write_bytes(path: Path, data: bytes, *, sync: bool = True) -> None:
+    with atomic(path, sync=sync) as temporary:
+        temporary.write_bytes(data)
+
+
+def write_json(path: Path, document: object) -> None:
+    write_bytes(path, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+
+
+def parse_json(data: bytes, shape: type[T], kind: str, path: Path) -> T:
+    """Decode a versioned document. The version comes first: a newer major may have any shape."""
+    try:
+        check_tag(msgspec.json.decode(data, type=_Tagged).format, kind, path)
+        return msgspec.json.decode(data, type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Refused(f"{path} is damaged ({error}). Restore it from its source.") from error
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(value: object) -> str:
+    """A short, stable name for any JSON-like value."""
+    return hashlib.sha256(msgspec.json.encode(value, order="deterministic")).hexdigest()[:16]

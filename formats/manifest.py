@@ -1,0 +1,51 @@
+"""`manifest.parquet`: a table of the records, for people and other programs."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import polars as pl
+
+from formats.dataset import DATA_FILES, MANIFEST, Dataset, read_record, slide_folder
+from formats.errors import Refused
+from formats.files import atomic
+from formats.records import Kind, Record
+from formats.version import tag
+
+
+def tabulate(kind: Kind, records: Iterable[Record]) -> pl.DataFrame:
+    rows = sorted(records, key=lambda record: record.slide_id)
+    paths = [
+        (slide_folder(r.slide_id) / DATA_FILES.get(kind, "")).as_posix() if r.n_tiles else None
+        for r in rows
+    ]
+    columns = {
+        name: pl.Series([getattr(row, name) for row in rows], dtype=pl.String)
+        for name in ("slide_id", "status", "message")
+    }
+    columns["n_tiles"] = pl.Series([row.n_tiles for row in rows], dtype=pl.Int64)
+    columns["path"] = pl.Series(paths, dtype=pl.String)
+    for name in ("label", "case_id", "site"):
+        if any(values := [getattr(row, name) for row in rows]):
+            columns[name] = pl.Series(values, dtype=pl.String)
+    for name in sorted({name for row in rows for name in row.details} - columns.keys()):
+        columns[name] = pl.Series([row.details.get(name) for row in rows], strict=False)
+    return pl.DataFrame(columns)
+
+
+def rebuild(path: Path) -> None:
+    """Write the manifest until it stands: another process may add a record meanwhile."""
+    dataset, written = Dataset(path), None
+    while (records := _current_records(dataset)) != written:
+        table = tabulate(dataset.kind, records.values())
+        with atomic(path / MANIFEST) as temporary:
+            table.write_parquet(temporary, metadata={"format": tag("manifest")})
+        written = records
+
+
+def _current_records(dataset: Dataset) -> dict[Path, Record]:
+    records = {}
+    for path in dataset.record_paths():
+        with contextlib.suppress(FileNotFoundError, Refused):  # its own shard is redoing it
+            records[path] = read_record(path)
+    return records

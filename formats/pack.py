@@ -1,0 +1,128 @@
+"""A pack: many bags in one safetensors file, for sending. It holds no paths and runs no code."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from formats import tensors
+from formats.bag import Bag
+from formats.errors import Refused, SlideError
+from formats.files import parse_json, write_bytes
+from formats.recipe import Recipe
+from formats.records import Checksum, Count, Name, Record
+from formats.version import tag
+
+MAX_PACK_BYTES = 16 << 30
+SEAL = 32  # the file ends in the SHA-256 of all the bytes before it
+Site = Annotated[str, Meta(pattern=r"^[^/\x00-\x1f]{1,100}$")]
+
+
+class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One slide. Its rows follow those of the entries before it."""
+
+    slide_id: Name
+    n_tiles: Count
+    rows: Count
+    exemplar_rows: Count = 0
+    sha256: Checksum
+    label: Name | None = None
+    case_id: Name | None = None
+    columns: dict[Name, str] = {}
+
+
+class Index(Struct, frozen=True, kw_only=True):
+    """The JSON document in a pack's `index` tensor. `made_with` lists accepted differences."""
+
+    format: str = tag("pack")
+    site: Site
+    recipe: Recipe
+    made_with: dict[Name, list[str]] = {}
+    slides: list[Entry]
+
+
+def bag_checksum(bag: Bag) -> str:
+    return hashlib.sha256(b"".join(a.tobytes() for a in bag.tensors().values())).hexdigest()
+
+
+def write_pack(path: Path, index: Index, bags: Sequence[Bag]) -> None:
+    parts = [bag.tensors() for bag in bags]
+    arrays = {
+        name: np.concatenate([part[name] for part in parts if name in part])
+        for name in {name for part in parts for name in part}
+    }
+    arrays["index"] = np.frombuffer(msgspec.json.encode(index), np.uint8)
+    arrays["sha256"] = np.zeros(SEAL, np.uint8)  # stored last: the narrowest type, then by name
+    body = tensors.encode(arrays, "pack")[:-SEAL]
+    write_bytes(path, body + hashlib.sha256(body).digest())
+
+
+class Pack:
+    """An opened pack. It is untrusted: call `require_whole` before using its bags."""
+
+    def __init__(self, path: Path) -> None:
+        if path.stat().st_size > MAX_PACK_BYTES:
+            raise Refused(f"{path} is past the limit of 16 GiB for a pack. Send it in parts.")
+        arrays = tensors.read(path, "pack")
+        document = arrays.get("index", np.empty(0)).tobytes()
+        self.path, self.index = path, parse_json(document, Index, "pack", path)
+        self.recipe = self.index.recipe
+        try:
+            self.bags = dict(self._split(Bag.from_tensors(arrays)))
+        except (SlideError, IndexError) as error:
+            raise Refused(f"{path} is damaged: {error}. Ask its sender for a new copy.") from error
+        self.records = {entry.slide_id: self._record(entry) for entry in self.index.slides}
+
+    def _split(self, whole: Bag) -> Iterator[tuple[str, Bag]]:
+        entries, row, exemplar = self.index.slides, 0, 0
+        if len({entry.slide_id for entry in entries}) != len(entries):
+            raise SlideError("it lists a slide twice")
+        for entry in entries:
+            rows = slice(row, row := row + entry.rows)
+            extra = slice(exemplar, exemplar := exemplar + entry.exemplar_rows)
+            exemplars = None if whole.exemplars is None else whole.exemplars[extra]
+            yield (
+                entry.slide_id,
+                Bag(whole.prototypes[rows], whole.counts[rows], whole.spread[rows], exemplars),
+            )
+        if row != whole.counts.size:
+            raise SlideError(f"its index lists {row} rows, and it holds {whole.counts.size}")
+
+    def _record(self, entry: Entry) -> Record:
+        made_with = {name: ", ".join(values) for name, values in self.index.made_with.items()}
+        return Record(
+            slide_id=entry.slide_id,
+            n_tiles=entry.n_tiles,
+            details={**made_with, **entry.columns},
+            label=entry.label,
+            case_id=entry.case_id,
+            site=entry.columns.get("site") or self.index.site,
+        )
+
+    def damage(self) -> list[str]:
+        """Each damaged slide by name, and whether the file as a whole has changed."""
+        found, clustering = [], self.recipe.clustering
+        for entry in self.index.slides:
+            bag = self.bags[entry.slide_id]
+            try:
+                if bag_checksum(bag) != entry.sha256:
+                    raise SlideError("the bag does not match its checksum")
+                k = clustering.k if clustering else 0
+                bag.check(dim=self.recipe.dim, k=k, n_tiles=entry.n_tiles)
+            except SlideError as error:
+                found.append(f"{entry.slide_id}: {error}")
+        data = memoryview(self.path.read_bytes())
+        if hashlib.sha256(data[:-SEAL]).digest() != data[-SEAL:]:
+            found.append("the file does not match its checksum")
+        return found
+
+    def require_whole(self) -> "Pack":
+        if found := self.damage():
+            raise Refused(
+                f"{self.path} is damaged ({'; '.join(found[:3])}). Ask its sender for a new copy."
+            )
+        return self

@@ -1,0 +1,153 @@
+"""How a dataset was made, and which parts of that make two datasets comparable."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from formats.errors import Refused
+
+Positive = Annotated[int, Meta(ge=1)]
+Microns = Annotated[float, Meta(ge=0.05, le=64)]
+TileSize = Annotated[int, Meta(ge=16, le=4096)]
+Seed = Annotated[int, Meta(ge=0, lt=2**31)]
+Codec = Literal["jpeg", "png"]
+Colour = Literal["scanner", "srgb"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+class Tiling(Struct, frozen=True, kw_only=True):
+    """How slides are cut. `jpeg` is quality 95 without chroma subsampling."""
+
+    mpp: Microns = 0.5
+    size: TileSize = 224
+    overlap: Annotated[int, Meta(ge=0)] = 0
+    min_tissue: Annotated[float, Meta(ge=0, le=1)] = 0.25
+    max_tiles: Positive | None = None
+    seed: Seed = 0
+    codec: Codec = "jpeg"
+    colour: Colour = "scanner"
+
+
+class Embedding(Struct, frozen=True, kw_only=True):
+    """The encoder that this toolkit ran. `precision` is what was asked for."""
+
+    encoder: str
+    architecture: str
+    weights: str
+    preprocessing: str
+    pooling: str
+    dim: Positive
+    precision: Precision = "auto"
+
+
+class Imported(Struct, frozen=True, kw_only=True):
+    """Features from another tool. Null is unknown; `origin` tells separate imports apart."""
+
+    encoder: str
+    dim: Positive
+    mpp: Microns | None = None
+    size: TileSize | None = None
+    origin: str
+
+
+class Clustering(Struct, frozen=True, kw_only=True):
+    """How features become bags. No prototype stands for fewer than `min_tiles` tiles.
+
+    `guide` is the hash of the model that picked exemplars; `guide_saw` marks what it trained on.
+    """
+
+    k: Annotated[int, Meta(ge=1, le=4096)] = 8
+    normalize: bool = False
+    seed: Seed = 0
+    min_tiles: Positive = 1
+    guide: str | None = None
+    guide_saw: tuple[str, ...] = ()
+
+
+class Recipe(Struct, frozen=True, kw_only=True):
+    """Every step behind a dataset. `assumed` lists unknown fields that a user vouched for."""
+
+    tiling: Tiling | None = None
+    embedding: Embedding | None = None
+    imported: Imported | None = None
+    clustering: Clustering | None = None
+    assumed: tuple[str, ...] = ()
+
+    @property
+    def dim(self) -> int | None:
+        source = self.embedding or self.imported
+        return source.dim if source else None
+
+    def fingerprint(self) -> dict[str, object]:
+        """The fields that must be equal for data to be comparable. None is unknown."""
+        fields = _pick(self.tiling, "mpp", "size", "codec", "colour")
+        fields |= _pick(
+            self.embedding, "architecture", "weights", "preprocessing", "pooling", "dim"
+        )
+        if self.imported:
+            fields |= _pick(self.imported, "dim", "mpp", "size")
+            fields["weights"] = f"imported as {self.imported.encoder}"
+        if self.clustering:
+            fields |= _pick(self.clustering, "k", "normalize")
+            fields["guide"] = self.clustering.guide or "none"
+        return fields
+
+
+def _pick(step: Struct | None, *names: str) -> dict[str, object]:
+    return {name: getattr(step, name) for name in names} if step else {}
+
+
+def validate(recipe: Recipe) -> None:
+    """Hold a recipe made in code to the limits that one read from disk must meet."""
+    try:
+        msgspec.convert(msgspec.to_builtins(recipe), Recipe)
+    except msgspec.ValidationError as error:
+        raise Refused(f"A setting is out of range: {error}. Correct that option.") from error
+
+
+def settings(recipe: Recipe) -> dict[str, object]:
+    """Every field under its dotted name, for showing what changed."""
+    steps = msgspec.to_builtins(recipe)
+    return {"assumed": list(steps.pop("assumed"))} | {
+        f"{step}.{name}": value
+        for step, fields in steps.items()
+        for name, value in (fields or {}).items()
+    }
+
+
+def differences(sides: Mapping[str, Mapping[str, object]]) -> str:
+    """One line for each field that differs between named sides. Unknown values are passed over."""
+    lines = []
+    for field in dict.fromkeys(name for fields in sides.values() for name in fields):
+        holders: dict[str, str] = {}
+        for side, fields in sides.items():
+            if (value := fields.get(field, "absent")) is not None:
+                holders.setdefault(str(value), side)
+        if len(holders) > 1:
+            lines.append(f"  {field}: " + "; ".join(f"{v} in {s}" for v, s in holders.items()))
+    return "\n".join(lines)
+
+
+def join(recipes: Mapping[str, Recipe], *, assume_compatible: bool = False) -> Recipe:
+    """The one recipe that named datasets share, or a refusal that shows how they differ."""
+    fingerprints = {name: recipe.fingerprint() for name, recipe in recipes.items()}
+    if mismatch := differences(fingerprints):
+        raise Refused(
+            f"These were not made the same way, so they cannot be used together:\n{mismatch}\n"
+            "Make them again with the same settings."
+        )
+    assumed = {field for recipe in recipes.values() for field in recipe.assumed}
+    if len({recipe.imported.origin for recipe in recipes.values() if recipe.imported}) > 1:
+        unknown = {f for fields in fingerprints.values() for f in fields if fields[f] is None}
+        if unknown and not assume_compatible:
+            raise Refused(
+                f"{' and '.join(recipes)} come from separate imports, and their "
+                f"{' and '.join(sorted(unknown))} is unknown. State it with `toolkit import "
+                "--mpp X --size N`, or pass --assume-compatible if you know that they agree."
+            )
+        assumed |= unknown
+    # The strictest floor wins, so that every bag can be folded to it.
+    strictest = max(recipes.values(), key=lambda r: r.clustering.min_tiles if r.clustering else 1)
+    return msgspec.structs.replace(strictest, assumed=tuple(sorted(assumed)))

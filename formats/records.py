@@ -1,0 +1,72 @@
+"""The JSON documents in a dataset folder."""
+
+import hashlib
+import re
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from formats.recipe import Recipe
+from formats.version import tag
+
+Kind = Literal["tiles", "features", "bags"]
+Status = Literal["ok", "empty", "failed"]
+Details = dict[str, str | int | float]
+Name = Annotated[str, Meta(min_length=1, max_length=1024)]
+Checksum = Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
+Count = Annotated[int, Meta(ge=0, lt=2**53)]
+
+
+class Header(Struct, frozen=True, kw_only=True):
+    """`dataset.json`: what a dataset holds, and how it was made."""
+
+    format: str = tag("dataset")
+    kind: Kind
+    recipe: Recipe
+
+
+class File(Struct, frozen=True, kw_only=True):
+    """A file in a slide's folder. Its name cannot leave that folder."""
+
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")]
+    size: Count
+    sha256: Checksum
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    """`records/<key>.json`: the outcome for one slide, written after its files."""
+
+    format: str = tag("record")
+    slide_id: Name
+    status: Status = "ok"
+    message: str = ""
+    n_tiles: Count = 0
+    source: str = ""
+    files: tuple[File, ...] = ()
+    details: Details = {}
+    label: Name | None = None
+    case_id: Name | None = None
+    site: Name | None = None
+
+
+class Roster(Struct, frozen=True, kw_only=True):
+    """`rosters/<name>.json`: the slides that a call was given, as a list for each shard."""
+
+    format: str = tag("roster")
+    shards: list[list[Name]]
+
+
+class Tile(Struct, frozen=True, kw_only=True):
+    """`<key>.json` in a shard. `x`, `y` and `extent` are in level-0 pixels."""
+
+    format: str = tag("tile")
+    slide_id: Name
+    x: int
+    y: int
+    extent: int
+
+
+def slide_key(slide_id: str) -> str:
+    """A unique name without dots, safe on any file system and as a WebDataset key."""
+    readable = re.sub(r"[^A-Za-z0-9_-]", "_", slide_id)[:48]
+    return f"{readable}-{hashlib.sha256(slide_id.encode()).hexdigest()[:12]}"

@@ -1,0 +1,28 @@
+"""The JSON Schemas, made from the readers' own types. `python -m formats.schema` writes them."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from formats.files import write_json
+from formats.pack import Index
+from formats.records import Header, Record, Roster, Tile
+from formats.version import MAJOR
+
+FOLDER = Path(__file__).parent / "schemas"
+DOCUMENTS = {"dataset": Header, "record": Record, "roster": Roster, "tile": Tile, "pack": Index}
+
+
+def schema(kind: str) -> dict[str, Any]:
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "required": ["format"],
+        "properties": {"format": {"pattern": rf"^protobag-{kind}/{MAJOR}\.[0-9]+$"}},
+        **msgspec.json.schema(DOCUMENTS[kind]),
+    }
+
+
+if __name__ == "__main__":
+    for name in DOCUMENTS:
+        write_json(FOLDER / f"{name}.schema.json", schema(name))

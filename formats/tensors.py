@@ -1,0 +1,67 @@
+"""Versioned safetensors files."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from formats.errors import Refused
+from formats.files import atomic
+from formats.version import check_tag, tag
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+
+MAX_HEADER_BYTES = 1 << 16
+_STREAM_HEADER_BYTES = 504
+
+
+def encode(tensors: Mapping[str, Array], kind: str) -> bytes:
+    contiguous = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
+    return save(contiguous, metadata={"format": tag(kind)})
+
+
+def read(path: Path, kind: str) -> Tensors:
+    with path.open("rb") as file:
+        if int.from_bytes(file.read(8), "little") > MAX_HEADER_BYTES:
+            raise Refused(
+                f"{path} is not a {kind} file, or is damaged: its header claims more than "
+                f"{MAX_HEADER_BYTES} bytes. Check the path, or copy the file again."
+            )
+    try:
+        with safe_open(path, framework="numpy", backend="pread") as file:
+            check_tag((file.metadata() or {}).get("format"), kind, path)
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, TypeError, AttributeError) as error:  # the last two: foreign dtypes
+        raise Refused(f"{path} is damaged or cut off ({error}). Copy it again.") from error
+
+
+def stream_features(path: Path, pieces: Iterable[tuple[Array, Array]], dim: int) -> int:
+    """Write (features, coords) pieces as they come, so that no slide has to fit in memory.
+
+    The library writes whole tensors only. The format lets a header end in spaces, so we leave
+    room for it and fill it in once the number of rows is known. Returns that number.
+    """
+    coords = [np.empty((0, 2), "<i8")]
+    with atomic(path, sync=False) as temporary, temporary.open("wb") as file:
+        file.seek(8 + _STREAM_HEADER_BYTES)
+        for features, positions in pieces:
+            file.write(np.ascontiguousarray(features, "<f4").data)
+            coords.append(positions)
+        file.write(np.concatenate(coords).astype("<i8").tobytes())
+        n = sum(map(len, coords))
+        split = 4 * n * dim
+        header = {
+            "__metadata__": {"format": tag("features")},
+            "features": {"dtype": "F32", "shape": [n, dim], "data_offsets": [0, split]},
+            "coords": {"dtype": "I64", "shape": [n, 2], "data_offsets": [split, split + 16 * n]},
+        }
+        file.seek(0)
+        file.write(_STREAM_HEADER_BYTES.to_bytes(8, "little"))
+        file.write(json.dumps(header).encode().ljust(_STREAM_HEADER_BYTES))
+    return n

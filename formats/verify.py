@@ -1,0 +1,69 @@
+"""Is a dataset or a pack whole?"""
+
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from formats.dataset import DATA_FILES, MANIFEST, Dataset, read_record
+from formats.errors import Refused, SlideError
+from formats.manifest import tabulate
+from formats.pack import Pack
+from formats.records import Record
+from formats.version import NewerFormat
+
+
+def verify(path: Path) -> list[str]:
+    """A line for each piece of damage, naming its slide. Empty when all is whole."""
+    try:
+        return Pack(path).damage() if path.is_file() else _dataset_damage(Dataset(path))
+    except NewerFormat:
+        raise
+    except Refused as error:
+        return [str(error)]
+
+
+def _dataset_damage(dataset: Dataset) -> list[str]:
+    found, records = [], []
+    for path in sorted(dataset.record_paths()):
+        try:
+            records.append(read_record(path))
+        except Refused as error:
+            found.append(str(error))
+    readable = not found
+    for record in records:
+        try:
+            _check_slide(dataset, record)
+        except (SlideError, Refused) as error:
+            found.append(f"{record.slide_id}: {error}")
+    if readable:
+        found += dataset.unfinished() + _manifest_damage(dataset, records)
+    return found
+
+
+def _check_slide(dataset: Dataset, record: Record) -> None:
+    for file in record.files:
+        if not file.name.endswith(".tar") and file.name != DATA_FILES.get(dataset.kind):
+            dataset.checked(record, file)  # the others are checked as they are read
+    if record.status != "ok":
+        return
+    if dataset.kind == "tiles":
+        for _ in dataset.tiles(record):
+            pass
+    elif dataset.kind == "bags":
+        dataset.bag(record)
+    else:
+        features = dataset.tensors(record).get("features", np.empty(0))
+        if features.shape != (record.n_tiles, dataset.recipe.dim):
+            raise SlideError(f"its features have the shape {features.shape}, unlike its record")
+        if not np.isfinite(features).all():
+            raise SlideError("its features have non-finite values")
+
+
+def _manifest_damage(dataset: Dataset, records: list[Record]) -> list[str]:
+    path, expected = dataset.path / MANIFEST, tabulate(dataset.kind, records)
+    try:
+        whole = pl.read_parquet(path.read_bytes(), columns=expected.columns).equals(expected)
+    except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
+        whole = False
+    return [] if whole else [f"{path} does not match the records. Rerun the step to rebuild it."]

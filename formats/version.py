@@ -1,0 +1,31 @@
+"""The format tag that every file carries, such as `protobag-bags/1.0`."""
+
+import re
+from pathlib import Path
+
+from formats.errors import Refused
+
+MAJOR, MINOR = 1, 0
+
+
+class NewerFormat(Refused):
+    """The file is not damaged, but needs another release."""
+
+
+def tag(kind: str) -> str:
+    return f"protobag-{kind}/{MAJOR}.{MINOR}"
+
+
+def check_tag(found: object, kind: str, path: Path) -> None:
+    """Accept any minor version of our major version, and refuse the rest by name."""
+    match = re.fullmatch(rf"protobag-{kind}/(\d{{1,6}})\.\d+", str(found))
+    if not match:
+        raise Refused(
+            f"{path} is not a {kind} file (its format is {found!r:.60}). Check the path, "
+            "or restore the file from its source."
+        )
+    if int(match[1]) != MAJOR:
+        raise NewerFormat(
+            f"{path} has the format {found}, and this release reads version {MAJOR}. "
+            "Upgrade protobag-toolkit to open it."
+        )

@@ -1,0 +1,1 @@
+"""The one per-slide runner: sharding, resuming, isolation and progress."""

@@ -1,0 +1,1 @@
+"""Options and messages. A step is imported only when it runs."""

@@ -1,0 +1,1 @@
+"""Tiles to features. All but `step` need only torch, timm and numpy."""

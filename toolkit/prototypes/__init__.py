@@ -1,0 +1,1 @@
+"""Features to prototype bags, without torch."""

@@ -1,0 +1,114 @@
+"""k-means on one slide: restarts on a small sample, then a few passes over every tile."""
+
+import faiss
+import numpy as np
+
+from formats.bag import Bag, canonical_order
+from formats.errors import SlideError
+from formats.recipe import Clustering
+from formats.tensors import Array
+
+RESTARTS = 10
+SAMPLE_PER_CLUSTER = 512
+SKETCH_DIM = 64
+MAX_PASSES = 30
+SETTLED = 3e-4  # stop once a pass lowers the inertia by less than this share
+_BLOCK_BYTES = 1 << 19  # a block stays in the cache between its two products
+
+
+def make_bag(features: Array, clustering: Clustering) -> tuple[Bag, Array]:
+    """A slide's bag, and the row of the bag that each tile went to.
+
+    On one BLAS thread, the result depends on the features and the settings alone.
+    """
+    points = np.ascontiguousarray(features, np.float32)
+    squares = np.einsum("ij,ij->i", points, points)
+    if not np.isfinite(squares).all():
+        raise SlideError("The features have non-finite values. Embed or import the slide again.")
+    if clustering.normalize:
+        points = points / np.sqrt(np.maximum(squares, 1e-24))[:, None]
+    labels = _refine(points, _search(points, clustering.k, clustering.seed), clustering.k)
+    return _summarise(points, labels)
+
+
+def _search(points: Array, k: int, seed: int) -> Array:
+    """Starting centres: the best of several faiss runs on a sample's main directions."""
+    rng = np.random.default_rng(seed)
+    size = min(len(points), SAMPLE_PER_CLUSTER * k, max(16_384, 8 * k))
+    sample = points[np.sort(rng.choice(len(points), size, replace=False))]
+    if len(sample) <= k:
+        return sample
+    sketch = _sketch(sample - sample.mean(0), max(SKETCH_DIM, 2 * k), rng)
+    search = faiss.Kmeans(
+        sketch.shape[1],
+        k,
+        niter=25,
+        nredo=RESTARTS,
+        seed=seed,
+        init_method=faiss.ClusteringInitMethod_KMEANS_PLUS_PLUS,
+        min_points_per_centroid=1,
+        max_points_per_centroid=size,
+    )
+    faiss.omp_set_num_threads(1)  # per calling thread; slides are the parallel unit
+    search.train(sketch)
+    labels = search.assign(sketch)[1]
+    return np.stack([sample[labels == label].mean(0) for label in np.unique(labels)])
+
+
+def _sketch(centred: Array, width: int, rng: np.random.Generator) -> Array:
+    """Coordinates along the main directions, by one round of randomised subspace iteration."""
+    if centred.shape[1] <= width:
+        return centred
+    probe = rng.standard_normal((centred.shape[1], min(width, len(centred))), np.float32)
+    basis = np.linalg.qr(centred.T @ np.linalg.qr(centred @ probe)[0])[0]
+    return np.ascontiguousarray(centred @ basis)
+
+
+def _blocks(points: Array) -> list[slice]:
+    rows = max(_BLOCK_BYTES // points[0].nbytes, 1)
+    return [slice(start, start + rows) for start in range(0, len(points), rows)]
+
+
+def _refine(points: Array, centres: Array, k: int) -> Array:
+    """Lloyd's passes over all tiles. Returns each tile's cluster."""
+    origin = centres.mean(0)  # features far from zero would lose their differences in float32
+    labels, distances = np.empty(len(points), np.int64), np.empty(len(points), np.float32)
+    centres, previous = centres - origin, np.inf
+    for _ in range(MAX_PASSES):
+        sums, halves = np.zeros(centres.shape), (centres**2).sum(1) / 2
+        one_hot = np.eye(len(centres), dtype=np.float32)
+        for rows in _blocks(points):
+            block = points[rows] - origin
+            scores = halves - block @ centres.T
+            labels[rows] = scores.argmin(1)
+            distances[rows] = 2 * scores.min(1) + np.einsum("ij,ij->i", block, block)
+            sums += one_hot[labels[rows]].T @ block
+        counts = np.bincount(labels, minlength=len(centres))
+        centres = (sums[counts > 0] / counts[counts > 0, None]).astype(np.float32)
+        inertia = distances.sum(dtype=np.float64)
+        if len(centres) < min(k, len(points)) and distances.max() > 1e-5 * halves.max():
+            # A cluster went empty although tiles still differ: restart it at the farthest.
+            centres = np.vstack([centres, points[distances.argmax()] - origin])
+        elif previous - inertia <= SETTLED * inertia:
+            break
+        previous = inertia
+    return labels
+
+
+def _summarise(points: Array, labels: Array) -> tuple[Bag, Array]:
+    """Exact means and spreads of the clusters, in the format's order."""
+    _, labels, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    means, variances = np.empty((len(counts), points.shape[1])), np.empty(len(counts))
+    for cluster, count in enumerate(counts):
+        members = np.flatnonzero(labels == cluster)
+        origin, total, squares = points[members[0]], np.zeros(points.shape[1]), 0.0
+        for rows in _blocks(points[:count]):
+            block = points[members[rows]] - origin
+            total += block.sum(0)
+            squares += float(np.vdot(block, block))
+        means[cluster] = origin + total / count
+        variances[cluster] = max(squares / count - total @ total / count**2, 0)
+    prototypes, spread = means.astype(np.float32), np.sqrt(variances).astype(np.float32)
+    order = canonical_order(prototypes, counts)
+    bag = Bag(prototypes[order], counts[order].astype(np.int64), spread[order])
+    return bag, np.argsort(order).astype(np.int32)[labels]

@@ -1,0 +1,62 @@
+"""The `cluster` step."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+from threadpoolctl import threadpool_limits
+
+from formats.dataset import ASSIGNMENTS, DATA_FILES, Dataset
+from formats.errors import Refused
+from formats.recipe import Clustering, validate
+from formats.records import Record
+from formats.writer import DatasetWriter
+from toolkit.batch.cpus import cpu_count
+from toolkit.batch.runner import WHOLE, Outcome, Summary, Task, dataset_jobs, run_batch
+from toolkit.batch.sharding import Shard
+from toolkit.prototypes.kmeans import make_bag
+
+
+def cluster(
+    features: Path,
+    out: Path,
+    *,
+    k: int | Sequence[int] = 8,
+    normalize: bool = False,
+    seed: int = 0,
+    shard: Shard = WHOLE,
+    workers: int | None = None,
+) -> Summary:
+    """Reduce each slide's features to a bag of `k` prototypes.
+
+    Several values of `k` share one pass over the features, and go to `out/k4`, `out/k8`, ...
+    """
+    dataset = Dataset(features).require("features")
+    sizes = [k] if isinstance(k, int) else sorted(set(k))
+    if not sizes:
+        raise Refused("No k was given. Pass one, such as --k 8.")
+    clusterings = [Clustering(k=size, normalize=normalize, seed=seed) for size in sizes]
+    recipes = [replace(dataset.recipe, clustering=clustering) for clustering in clusterings]
+    for recipe in recipes:
+        validate(recipe)
+    folders = [out] if len(sizes) == 1 else [out / f"k{size}" for size in sizes]
+    outputs = [DatasetWriter(f, "bags", r) for f, r in zip(folders, recipes, strict=True)]
+
+    def cluster_slide(record: Record, task: Task) -> Outcome:
+        tensors = dataset.tensors(record)
+        coords = {"coords": tensors["coords"]} if "coords" in tensors else {}
+        for clustering, writer in zip(clusterings, task.writers, strict=True):
+            bag, assignments = make_bag(tensors["features"], clustering)
+            writer.write_tensors(DATA_FILES["bags"], bag.tensors(), "bags")
+            writer.write_tensors(ASSIGNMENTS, {"assignments": assignments, **coords}, "assignments")
+        return Outcome(record.n_tiles)
+
+    with threadpool_limits(1):
+        return run_batch(
+            "cluster",
+            dataset_jobs(dataset),
+            cluster_slide,
+            outputs,
+            concurrency=workers or cpu_count(),
+            shard=shard,
+        )

@@ -1,0 +1,1 @@
+"""Sending bags to other sites, and joining what arrives."""

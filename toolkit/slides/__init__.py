@@ -1,0 +1,1 @@
+"""Finding slides, and reading their pixels and scale."""

@@ -1,0 +1,1 @@
+"""Slides to tiles: where the tissue is, where to cut, and the cutting."""
