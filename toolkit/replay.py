@@ -21,11 +21,13 @@ def replay(
     encoder: str | None = None,
     device: str = "auto",
     assume_compatible: bool = False,
+    guide: Path | None = None,
 ) -> Collection:
     """Slides, tiles, features or bags as `recipe` would have made them, or a refusal.
 
     The result is bags if the recipe clusters, and features if not. Its data lies in `scratch`.
-    `encoder` says where the recipe's weights are now; they must have the same hash.
+    `encoder` says where the recipe's weights are now; they must have the same hash. `guide` is the
+    run that holds the recipe's guide, if it has one.
     """
     slides = [path for path in inputs if not is_dataset(path) and not _is_pack(path)]
     sources = [[path] for path in inputs if path not in slides] + ([slides] if slides else [])
@@ -65,7 +67,13 @@ def replay(
             check(upstream, Dataset(path).recipe, source[0])
             features, path = path, work / "bags"
             cluster(
-                features, path, k=clustering.k, normalize=clustering.normalize, seed=clustering.seed
+                features,
+                path,
+                k=clustering.k,
+                normalize=clustering.normalize,
+                seed=clustering.seed,
+                guide=guide if clustering.guide else None,
+                assume_compatible=assume_compatible,
             )
         elif kind == "bags" and not recipe.clustering:
             raise Refused(f"The run needs every tile, and {path} holds bags. Give it features.")

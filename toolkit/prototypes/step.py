@@ -24,30 +24,44 @@ def cluster(
     k: int | Sequence[int] = 8,
     normalize: bool = False,
     seed: int = 0,
+    guide: Path | None = None,
+    assume_compatible: bool = False,
     shard: Shard = WHOLE,
     workers: int | None = None,
 ) -> Summary:
     """Reduce each slide's features to a bag of `k` prototypes.
 
     Several values of `k` share one pass over the features, and go to `out/k4`, `out/k8`, ...
+    With `guide`, a run, each bag also gets the tiles that its model finds most telling, and the
+    features are normalised if the guide's were.
     """
     dataset = Dataset(features).require("features")
     sizes = [k] if isinstance(k, int) else sorted(set(k))
     if not sizes:
         raise Refused("No k was given. Pass one, such as --k 8.")
-    clusterings = [Clustering(k=size, normalize=normalize, seed=seed) for size in sizes]
-    recipes = [replace(dataset.recipe, clustering=clustering) for clustering in clusterings]
+    common, upstream, picker = Clustering(normalize=normalize, seed=seed), dataset.recipe, None
+    if guide is not None:
+        from toolkit.models.guide import Guide, read_guide  # imports torch
+
+        picker = Guide(read_guide(guide))
+        upstream = picker.fitting(upstream, features, assume_compatible=assume_compatible)
+        common = picker.guiding(common)
+    clusterings = [replace(common, k=size) for size in sizes]
+    recipes = [replace(upstream, clustering=clustering) for clustering in clusterings]
     for recipe in recipes:
         validate(recipe)
     folders = [out] if len(sizes) == 1 else [out / f"k{size}" for size in sizes]
     outputs = [DatasetWriter(f, "bags", r) for f, r in zip(folders, recipes, strict=True)]
+    if picker:
+        picker.leave_copies(folders)
 
     def cluster_slide(record: Record, task: Task) -> Outcome:
         tensors = dataset.tensors(record)
         coords = {"coords": tensors["coords"]} if "coords" in tensors else {}
+        exemplars = {"exemplars": picker.exemplars(tensors["features"])} if picker else {}
         for clustering, writer in zip(clusterings, task.writers, strict=True):
             bag, assignments = make_bag(tensors["features"], clustering)
-            writer.write_tensors(DATA_FILES["bags"], bag.tensors(), "bags")
+            writer.write_tensors(DATA_FILES["bags"], bag.tensors() | exemplars, "bags")
             writer.write_tensors(ASSIGNMENTS, {"assignments": assignments, **coords}, "assignments")
         return Outcome(record.n_tiles)
 

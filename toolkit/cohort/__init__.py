@@ -1,0 +1,1 @@
+"""Label tables, folds and metrics. Nothing here imports torch."""

@@ -1,0 +1,48 @@
+"""Tables of predictions, and CSV that stays text in a spreadsheet."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from formats.errors import Refused
+from formats.files import write_bytes
+from toolkit.cohort.metrics import Floats
+from toolkit.models.runs import is_run, read_header
+
+# A lone sign or a signed number is no formula, and "+" and "-1" are common classes.
+_FORMULA = r"^\s*[=+\-@]|^[\t\r]"
+_HARMLESS = r"^[+-]([0-9]+(\.[0-9]+)?)?$"
+
+
+def write_csv(table: pl.DataFrame, path: Path) -> None:
+    """Write a table atomically. Text that a spreadsheet would run gets a leading apostrophe."""
+    text = pl.col(pl.String)
+    risky = text.str.contains(_FORMULA) & ~text.str.contains(_HARMLESS)
+    safe = table.with_columns(pl.when(risky).then(text.str.replace("^", "'")).otherwise(text))
+    write_bytes(path, safe.write_csv().encode())
+
+
+def check_writable(path: Path) -> None:
+    """Refuse, before any work, a table's path that cannot be written."""
+    if path.is_dir():
+        raise Refused(f"{path} is a folder. Name a file with --out, such as {path / 'table.csv'}.")
+    if path.exists() and (path.suffix.lower() != ".csv" or _is_sealed(path)):
+        raise Refused(f"{path} exists, and is not a table to write over. Choose another --out.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Refused(f"{path} cannot be written ({error.strerror}). Change --out.") from error
+
+
+def _is_sealed(path: Path) -> bool:
+    return is_run(path.parent) and path.name in read_header(path.parent).files
+
+
+def prediction_columns(classes: Sequence[str], probabilities: Floats) -> pl.DataFrame:
+    """`predicted` and one `p_<class>` column per class. A row of NaN gives empty cells."""
+    predicted = [None if np.isnan(row[0]) else classes[row.argmax()] for row in probabilities]
+    columns = {f"p_{name}": probabilities[:, code] for code, name in enumerate(classes)}
+    table = pl.DataFrame({"predicted": pl.Series(predicted, dtype=pl.String), **columns})
+    return table.fill_nan(None)

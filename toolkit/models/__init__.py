@@ -1,0 +1,1 @@
+"""Trained models: their networks, training, run folders and prediction."""

@@ -1,0 +1,34 @@
+"""Random changes to training bags."""
+
+import torch
+
+from toolkit.models.batch import Batch, Slide
+
+
+def drop_vectors(batch: Batch, share: float) -> Batch:
+    """Leave out some vectors. Every slide keeps at least one prototype."""
+    luck = torch.rand_like(batch.counts)
+    keep = luck >= share
+    keep[(batch.member * luck * (batch.counts > 0)).argmax(dim=1)] = True
+    rows = keep.nonzero()[:, 0]
+    return Batch(batch.vectors.index_select(0, rows), batch.counts[rows], batch.member[:, rows])
+
+
+def drop_features(batch: Batch, share: float) -> Batch:
+    """Hide some features, the same in all of a slide's vectors so that pooling cannot undo it."""
+    luck = torch.rand(len(batch.member), batch.vectors.shape[1], device=batch.vectors.device)
+    masks = luck.ge_(share).div_(1 - share)
+    masks = masks.index_select(0, batch.owner) if len(masks) > 1 else masks
+    return Batch(batch.vectors * masks, batch.counts, batch.member)
+
+
+def remix(slide: Slide, partner: Slide, chance: float) -> Slide:
+    """ReMix's interpolation (Yang et al. 2022), with a bag of the same class.
+
+    With the given chance, a prototype adds a new one between itself and the partner's nearest.
+    """
+    chosen = torch.rand_like(slide.counts) < chance
+    own = slide.vectors[chosen]
+    nearest = partner.vectors[torch.cdist(own, partner.vectors).argmin(dim=1)]
+    mixed = own.lerp(nearest, torch.rand_like(own[:, :1]))
+    return Slide(torch.cat([slide.vectors, mixed]), torch.cat([slide.counts, slide.counts[chosen]]))

@@ -1,0 +1,95 @@
+"""What goes into a slide network, and what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from formats.tensors import Tensors
+
+
+class Slide(NamedTuple):
+    """A slide's vectors, and the tiles behind each. An exemplar has a count of 0."""
+
+    vectors: Tensor
+    counts: Tensor
+
+    @classmethod
+    def from_tensors(cls, tensors: Tensors) -> Self:
+        """From a bag, or from a slide's features."""
+        if "features" in tensors:
+            features = torch.from_numpy(tensors["features"]).float()
+            return cls(features, torch.ones(len(features)))
+        vectors, counts = torch.tensor(tensors["prototypes"]), torch.tensor(tensors["counts"])
+        slide = cls(vectors, counts.float())
+        if "exemplars" in tensors:
+            return slide.with_exemplars(torch.tensor(tensors["exemplars"]))
+        return slide
+
+    def with_exemplars(self, exemplars: Tensor) -> Self:
+        counts = torch.cat([self.counts, self.counts.new_zeros(len(exemplars))])
+        return type(self)(torch.cat([self.vectors, exemplars]), counts)
+
+    def mean(self) -> Tensor:
+        return self.counts @ self.vectors / self.counts.sum()
+
+    def averaged(self) -> Self:
+        """The slide as one vector."""
+        return type(self)(self.mean()[None], self.counts.sum()[None])
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Several slides' vectors end to end, so that there is no padding to compute or to mask.
+
+    `member[s, v]` says whether vector `v` belongs to slide `s`. Pooling is a product with such a
+    matrix, which unlike a scattered sum is deterministic on CUDA.
+    """
+
+    vectors: Tensor
+    counts: Tensor
+    member: Tensor
+
+    @classmethod
+    def of(cls, slides: Sequence[Slide]) -> Self:
+        vectors, counts = (
+            torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*slides, strict=True)
+        )
+        numbers = torch.arange(len(slides))
+        owner = numbers.repeat_interleave(torch.tensor([len(slide.counts) for slide in slides]))
+        return cls(vectors, counts, (owner == numbers[:, None]).to(vectors.device))
+
+    @cached_property
+    def owner(self) -> Tensor:
+        return self.member.byte().argmax(dim=0)
+
+    @cached_property
+    def shares(self) -> Tensor:
+        """Slides × vectors: the share of the slide's tiles that a vector stands for."""
+        tiles = self.member * self.counts
+        return tiles / tiles.sum(dim=1, keepdim=True)
+
+    def softmax(self, scores: Tensor, among: Tensor | None = None) -> Tensor:
+        """Slides × vectors: `scores` normalised within each slide, over the vectors `among`."""
+        member = self.member if among is None else self.member & among
+        return torch.where(member, scores, -1e30).softmax(dim=1) * member
+
+
+class Output(NamedTuple):
+    """`votes` (vectors × classes) sum, over a slide's vectors, to its `logits`."""
+
+    logits: Tensor
+    votes: Tensor
+    pooled: Tensor
+    hidden: Tensor
+    attention: Tensor
+
+
+def vote(batch: Batch, weights: Tensor, hidden: Tensor, head: torch.nn.Module) -> Output:
+    """Pool `hidden` by `weights` (slides × vectors) and classify it, a vector at a time."""
+    attention = weights.sum(dim=0)
+    votes = attention[:, None] * head(hidden)
+    return Output(batch.member.float() @ votes, votes, weights @ hidden, hidden, attention)
