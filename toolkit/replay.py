@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from formats.dataset import Dataset, is_dataset
 from formats.errors import Refused
+from formats.pack import is_pack
 from formats.recipe import Recipe, join
 from toolkit.sharing.collection import Collection, open_collection
 from toolkit.slides.options import DEFAULT_READING, Reading
@@ -29,7 +30,7 @@ def replay(
     `encoder` says where the recipe's weights are now; they must have the same hash. `guide` is the
     run that holds the recipe's guide, if it has one.
     """
-    slides = [path for path in inputs if not is_dataset(path) and not _is_pack(path)]
+    slides = [path for path in inputs if not is_dataset(path) and not is_pack(path)]
     sources = [[path] for path in inputs if path not in slides] + ([slides] if slides else [])
     upstream = replace(recipe, clustering=None)
 
@@ -87,11 +88,3 @@ def replay(
     )
     collection = Collection("bags" if recipe.clustering else "features", joined, members)
     return collection.folded(recipe.clustering.min_tiles if recipe.clustering else 1)
-
-
-def _is_pack(path: Path) -> bool:
-    """Packs may have any name. A safetensors file opens with a length and then a brace."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(23)[8:] == b'{"__metadata__"'

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from formats.errors import Refused
 from toolkit.cli import label_options as table
 from toolkit.cli import options as shared
 
@@ -141,12 +142,22 @@ def _study(options: dict[str, Any]) -> tuple[Any, Any]:
     return sources, Protocol(**among(list(Protocol.__struct_fields__)))
 
 
+def whole_numbers(texts: list[str]) -> list[int]:
+    """The values of a repeatable `--k`, each of which may be a list such as 4,8."""
+    try:
+        return [int(size) for size in ",".join(texts).split(",")]
+    except ValueError:
+        raise Refused(
+            f"--k {' '.join(texts)} is not a whole number, or a list such as 4,8."
+        ) from None
+
+
 def sweep(
     features: Annotated[Path, typer.Argument(help="A feature dataset.")],
     out: Annotated[Path, typer.Option(help="A folder for the bags, the runs and sweep.csv.")],
     labels: table.LabelTable = None,
     k: Annotated[
-        list[int] | None, _model("Repeatable. By default the paper's nine, 1 to 16.", "--k", min=1)
+        list[str] | None, _model("Such as 4,8. By default the paper's nine, 1 to 16.", "--k")
     ] = None,
     folds: Folds = 5,
     repeats: Repeats = 1,
@@ -174,7 +185,7 @@ def sweep(
     results = step.sweep(
         sources,
         out,
-        k=k or step.PAPER_SWEEP,
+        k=whole_numbers(k) if k else step.PAPER_SWEEP,
         settings=settings_for("protomixer", preset, epochs=epochs),
         protocol=protocol,
         device=device,

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.cohort.folds import Indices, codes
+from toolkit.cohort.folds import Indices, assign_folds, codes
 from toolkit.cohort.metrics import CLASS_FIGURES, FIGURES, Floats, Scorer, score
 
 BOOTSTRAP_SAMPLES = 1000
+SITE_ALONE_FOLDS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,19 +87,19 @@ def evaluate(held_out: HeldOut, *, pooled: bool = False, seed: int = 0) -> dict[
 def site_alone(
     labels: Indices, sites: Indices, patients: Indices, n_classes: int
 ) -> dict[str, Any]:
-    """How well a slide's label follows from the labels of the other patients at its site."""
-    one_hot = np.eye(n_classes)[labels]
-
-    def totals(groups: Indices) -> Floats:
-        sums = np.zeros((groups.max() + 1, n_classes))
-        np.add.at(sums, groups, one_hot)
-        return sums[groups]
-
-    own = totals(np.unique(patients * (sites.max() + 1) + sites, return_inverse=True)[1])
-    counts = totals(sites) - own + one_hot.mean(axis=0)
-    shares = counts / counts.sum(axis=1, keepdims=True)
-    figures = score(labels, shares)
-    return {name: figures[name] for name in ("auroc", "accuracy", "balanced_accuracy")}
+    """How well the site predicts the label: its class shares, cross-validated by patient."""
+    fold_of, parts = assign_folds(labels, patients, SITE_ALONE_FOLDS, (0,)), []
+    for fold in np.unique(fold_of):
+        held = fold_of == fold
+        counts = np.zeros((sites.max() + 1, n_classes))
+        np.add.at(counts, (sites[~held], labels[~held]), 1)
+        counts += (counts.sum(axis=0) + 1) / (counts.sum() + n_classes)  # for unseen sites
+        shares = counts / counts.sum(axis=1, keepdims=True)
+        parts.append(score(labels[held], shares[sites[held]]))
+    names = ("auroc", "accuracy", "balanced_accuracy")
+    if whole := [part for part in parts if not np.isnan(part["auroc"])]:
+        return {name: np.mean([part[name] for part in whole]) for name in names}
+    return {**dict.fromkeys(names), "reason": "No fold of the held-out cases has every class."}
 
 
 def _bootstrap(held_out: HeldOut, seed: int) -> tuple[dict[str, Floats], dict[str, Floats]]:

@@ -16,12 +16,15 @@ _FORMULA = r"^\s*[=+\-@]|^[\t\r]"
 _HARMLESS = r"^[+-]([0-9]+(\.[0-9]+)?)?$"
 
 
-def write_csv(table: pl.DataFrame, path: Path) -> None:
-    """Write a table atomically. Text that a spreadsheet would run gets a leading apostrophe."""
+def write_csv(table: pl.DataFrame, path: Path, *, private: bool = False) -> None:
+    """Write a table atomically. Text that a spreadsheet would run gets a leading apostrophe.
+
+    A `private` file is readable by its owner only.
+    """
     text = pl.col(pl.String)
     risky = text.str.contains(_FORMULA) & ~text.str.contains(_HARMLESS)
     safe = table.with_columns(pl.when(risky).then(text.str.replace("^", "'")).otherwise(text))
-    write_bytes(path, safe.write_csv().encode())
+    write_bytes(path, safe.write_csv().encode(), private=private)
 
 
 def check_writable(path: Path) -> None:

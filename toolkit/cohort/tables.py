@@ -17,9 +17,10 @@ MAX_TABLE_BYTES = 256 * 2**20
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 SEPARATORS = ",\t;|"
 ROWS_TO_SNIFF = 200
-# What spreadsheets, R, pandas and the GDC write for "no value". "None" is a class in CAMELYON.
+# What spreadsheets, R, pandas and the GDC write for "no value". "None" and "-" can be classes.
 MISSING = frozenset(
-    {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "-", "--", "'--"}
+    {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "--", "'--"}
+    | {"#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!"}
     | {"[Not Available]", "[Not Evaluated]", "[Not Applicable]", "[Unknown]"}
 )
 _PADDING = " \t\r\n\u00a0\u200b\u202f\ufeff"

@@ -1,8 +1,12 @@
 """Random changes to training bags."""
 
+import functools
+
 import torch
 
 from toolkit.models.batch import Batch, Slide
+
+NOISE_ROWS = 16_384
 
 
 def drop_vectors(batch: Batch, share: float) -> Batch:
@@ -12,6 +16,20 @@ def drop_vectors(batch: Batch, share: float) -> Batch:
     keep[(batch.member * luck * (batch.counts > 0)).argmax(dim=1)] = True
     rows = keep.nonzero()[:, 0]
     return Batch(batch.vectors.index_select(0, rows), batch.counts[rows], batch.member[:, rows])
+
+
+def add_noise(batch: Batch, deviation: float) -> Batch:
+    """Add Gaussian noise. Drawing it afresh would cost more than the step, so it is reused."""
+    pool = _noise_pool(batch.vectors.shape[1], batch.vectors.device)
+    rows = torch.randint(len(pool), (len(batch.vectors),), device=pool.device)
+    noisy = pool.index_select(0, rows).mul_(deviation).add_(batch.vectors)
+    return Batch(noisy, batch.counts, batch.member)
+
+
+@functools.lru_cache(maxsize=1)
+def _noise_pool(dim: int, device: torch.device) -> torch.Tensor:
+    half = torch.randn(NOISE_ROWS // 2, dim, generator=torch.Generator().manual_seed(0))
+    return torch.cat([half, -half]).to(device)
 
 
 def drop_features(batch: Batch, share: float) -> Batch:

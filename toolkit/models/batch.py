@@ -72,10 +72,9 @@ class Batch:
         tiles = self.member * self.counts
         return tiles / tiles.sum(dim=1, keepdim=True)
 
-    def softmax(self, scores: Tensor, among: Tensor | None = None) -> Tensor:
-        """Slides × vectors: `scores` normalised within each slide, over the vectors `among`."""
-        member = self.member if among is None else self.member & among
-        return torch.where(member, scores, -1e30).softmax(dim=1) * member
+    def softmax(self, scores: Tensor) -> Tensor:
+        """Slides × vectors: `scores` normalised within each slide."""
+        return torch.where(self.member, scores, -torch.inf).softmax(dim=1)
 
 
 class Output(NamedTuple):

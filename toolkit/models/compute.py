@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from toolkit.batch.cpus import cpu_count
+from toolkit.batch.memory import keep_freed_memory
 
 
 def choose_device(asked: str) -> torch.device:
@@ -20,6 +21,7 @@ def choose_device(asked: str) -> torch.device:
 @contextmanager
 def torch_threads(count: int | None) -> Iterator[None]:
     """Compute on `count` threads, or on every core that is ours."""
+    keep_freed_memory()
     before = torch.get_num_threads()
     torch.set_num_threads(count or cpu_count())
     try:

@@ -20,9 +20,10 @@ from formats.tensors import Array
 from toolkit.batch.progress import SECONDS_BETWEEN_LINES
 from toolkit.cohort.folds import Indices
 from toolkit.models.adversary import Adversary, reversal_strength
-from toolkit.models.augment import drop_features, drop_vectors, remix
+from toolkit.models.augment import add_noise, drop_features, drop_vectors, remix
 from toolkit.models.baselines import AttentionMIL
 from toolkit.models.batch import Batch, Slide
+from toolkit.models.calibration import fit_calibration
 from toolkit.models.classifier import Classifier, batches
 from toolkit.models.optimiser import Optimiser
 from toolkit.models.runs import Card
@@ -75,7 +76,7 @@ def fit(
         if checkpoint and time.monotonic() - saved >= SECONDS_BETWEEN_CHECKPOINTS:
             trainer.save(checkpoint, curve)
             saved = time.monotonic()
-    return trainer.classifier.eval(), np.array(curve)
+    return trainer.finished(), np.array(curve)
 
 
 @contextmanager
@@ -92,7 +93,7 @@ class Trainer:
     def __init__(self, card: Card, data: TrainingSet, device: torch.device) -> None:
         self.classifier = Classifier(card)
         self.settings = settings = self.classifier.settings
-        self._load, size = data.load, len(data.labels)
+        self._load, size, dim = data.load, len(data.labels), card.recipe.dim or 0
         labels = torch.tensor(data.labels)
         sites = torch.tensor(data.sites).unique(return_inverse=True)[1]
         if settings.standardise:
@@ -103,7 +104,7 @@ class Trainer:
         self.adversary = None
         if settings.domain != "none":
             narrow = settings.network in ("mixer", "abmil")
-            width = settings.width if narrow else card.recipe.dim or 0
+            width = settings.width if narrow else dim
             self.adversary = Adversary(width, len(domains.unique()), len(card.classes), settings)
         self._trained = nn.ModuleList(filter(None, [self.classifier, self.adversary])).to(device)
 
@@ -112,7 +113,7 @@ class Trainer:
         self._labels, self._domains = labels.to(device), domains.to(device)
         self._steps = max(math.ceil(size / settings.batch_size), min(size, MIN_STEPS_PER_EPOCH))
         steps = self._steps * settings.epochs
-        self._optimiser = Optimiser(self._trained.parameters(), settings, steps)
+        self._optimiser = Optimiser(self._trained.parameters(), settings, steps=steps, dim=dim)
         self._held: dict[int, Slide] = {}
         self._held_bytes = 0
         for index in range(size):
@@ -136,6 +137,20 @@ class Trainer:
             self._optimiser.step(epoch * self._steps + step)
         return (totals / len(self._labels)).tolist()
 
+    @torch.no_grad()
+    def finished(self) -> Classifier:
+        """The model for prediction, calibrated on its training slides as they are."""
+        network = self.classifier.eval().network
+        if self.settings.calibrate:
+            slides = map(self._slide, range(len(self._labels)))
+            logits = torch.cat([network(batch).logits for batch in batches(slides)])
+            factor, offsets = fit_calibration(
+                logits.cpu().numpy(), self._labels.cpu().numpy(), self._weights.cpu().numpy()
+            )
+            network.get_parameter("head.weight").mul_(factor)
+            network.get_parameter("head.bias").mul_(factor).add_(logits.new_tensor(offsets))
+        return self.classifier
+
     def _slide(self, index: int) -> Slide:
         if index in self._held:
             return self._held[index]
@@ -154,6 +169,8 @@ class Trainer:
         settings, network, labels = self.settings, self.classifier.network, self._labels[slides]
         if settings.token_dropout:
             batch = drop_vectors(batch, settings.token_dropout)
+        if settings.noise:
+            batch = add_noise(batch, settings.noise)
         if settings.input_dropout:
             batch = drop_features(batch, settings.input_dropout)
         output = network(batch)

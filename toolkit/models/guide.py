@@ -1,6 +1,7 @@
 """The second pass: a first model scores every tile, and the most telling ones join the bag."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from formats.recipe import Clustering, Recipe, join
 from formats.tensors import Array
 from toolkit.models.batch import Batch
 from toolkit.models.classifier import Classifier
+from toolkit.models.compute import torch_threads
 from toolkit.models.runs import ModelFile, model_from_tensors, read_model
 
 #: The copy of its guide that a guided bag dataset keeps.
@@ -51,6 +53,10 @@ class Guide:
         for dataset in datasets:
             if self.model.patients or not (dataset / GUIDE_FILE).exists():
                 self.model.write(dataset / GUIDE_FILE)
+
+    def one_thread(self) -> AbstractContextManager[None]:
+        """Slides are the parallel unit, and the choice must not depend on the core count."""
+        return torch_threads(1)
 
     def exemplars(self, features: Array) -> Array:
         """The features of up to EXEMPLARS tiles, the most telling ones for each class in turn."""

@@ -1,5 +1,6 @@
 """ProtoMixer's default network: a small Mixer for which a bag is a weighted set."""
 
+import torch
 from torch import Tensor, nn
 
 from toolkit.models.baselines import GatedAttention, zeroed
@@ -48,7 +49,7 @@ class SetMixer(nn.Module):
         hidden = self.embed(batch.vectors).relu()
         for block in self.blocks:
             hidden = block(hidden, batch)
-        scores = self.attend(hidden) + batch.counts.clamp(min=1).log()
-        prototypes = batch.counts > 0
-        weights = batch.softmax(scores, prototypes) + batch.softmax(scores, ~prototypes)
-        return vote(batch, weights, hidden, self.head)
+        # An exemplar is one tile of thousands, so it starts as an average row of its bag instead.
+        average_row = 1 / batch.member.sum(dim=1)[batch.owner]
+        prior = torch.where(batch.counts > 0, batch.shares.sum(dim=0), average_row)
+        return vote(batch, batch.softmax(self.attend(hidden) + prior.log()), hidden, self.head)

@@ -15,12 +15,18 @@ from toolkit.models.settings import Settings
 
 MOMENTUM = 0.9
 WARM_UP_SHARE = 0.1
+# AdamW moves every weight about equally, so a layer with more inputs changes faster. Features
+# wider than this get a lower rate.
+REFERENCE_DIM = 192
 
 
 class Optimiser:
     """AdamW warms up and decays by a cosine. SGD keeps its rate, as in the paper."""
 
-    def __init__(self, parameters: Iterable[nn.Parameter], settings: Settings, steps: int) -> None:
+    def __init__(
+        self, parameters: Iterable[nn.Parameter], settings: Settings, *, steps: int, dim: int
+    ) -> None:
+        self._peak_rate = settings.learning_rate * min(1, math.sqrt(REFERENCE_DIM / dim))
         self._parameters: list[Tensor] = list(parameters)
         self._settings, self._steps = settings, steps
         self._momenta = [torch.zeros_like(parameter) for parameter in self._parameters]
@@ -64,7 +70,7 @@ class Optimiser:
                 amsgrad=False,
                 beta1=MOMENTUM,
                 beta2=0.999,
-                lr=settings.learning_rate * min(warm_up, decay),
+                lr=self._peak_rate * min(warm_up, decay),
                 weight_decay=settings.weight_decay,
                 eps=1e-8,
                 maximize=False,

@@ -117,11 +117,14 @@ def is_run(path: Path) -> bool:
 def pack_run(run: Path, out: Path) -> None:
     """Write the model alone, with no ids, paths or times."""
     model = read_model(run)
-    if out.is_dir() or (out.exists() and (not is_run(out) or out.samefile(run))):
+    if out.is_dir() or (out.exists() and (not is_run(out) or _is_part_of_a_run(out))):
         raise Refused(f"{out} exists and is not an earlier packed run. Choose another --out.")
-    if run.is_dir() and out.resolve() == (run / MODEL).resolve():
-        raise Refused(f"{out} is the run's own model. Choose another --out.")
     replace(model, patients=frozenset()).write(out)
+
+
+def _is_part_of_a_run(file: Path) -> bool:
+    folder = file.resolve().parent
+    return is_run(folder.parent) if folder.name == FOLDS else file.name == MODEL and is_run(folder)
 
 
 def read_header(run: Path) -> RunHeader:
@@ -202,4 +205,4 @@ def describe_run(path: Path) -> dict[str, Any]:
         shown = ("evaluation", "auroc", "macro_f1", "accuracy")
         about |= {name: metrics[name] for name in shown if name in metrics}
     model = read_model(path)
-    return about | msgspec.to_builtins(model.card) | {"hash": model.hash[:16]}
+    return {**about, **msgspec.to_builtins(model.card), "hash": model.hash[:16]}

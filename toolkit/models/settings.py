@@ -34,8 +34,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     #: The share of a slide's features, and of its vectors, hidden in each training step.
     input_dropout: Share = 0.5
     token_dropout: Share = 0.2
+    #: The standard deviation of the noise that training adds to each standardised feature.
+    noise: Weight = 1.0
     #: A slide's weight in the loss is its class's size to the power of minus this.
     class_balance: Weight = 0.5
+    calibrate: bool = True
 
     optimiser: Literal["adamw", "sgd"] = "adamw"
     learning_rate: Annotated[float, Meta(gt=0, le=10)] = 2e-3
@@ -64,7 +67,9 @@ PRESETS: dict[tuple[str, str], Settings] = {
         site_damping=0.0,
         input_dropout=0.0,
         token_dropout=0.0,
+        noise=0.0,
         class_balance=0.0,
+        calibrate=False,
         optimiser="sgd",
         learning_rate=1e-4,
         weight_decay=0.0,
@@ -75,7 +80,7 @@ PRESETS: dict[tuple[str, str], Settings] = {
         alpha=0.001,
     ),
     ("abmil", "default"): Settings(network="abmil", blocks=0),
-    ("linear", "default"): Settings(network="linear", blocks=0, token_dropout=0.0),
+    ("linear", "default"): Settings(network="linear", blocks=0, token_dropout=0.0, noise=0.0),
 }
 
 

@@ -1,6 +1,7 @@
 """The `cluster` step."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -65,7 +66,7 @@ def cluster(
             writer.write_tensors(ASSIGNMENTS, {"assignments": assignments, **coords}, "assignments")
         return Outcome(record.n_tiles)
 
-    with threadpool_limits(1):
+    with threadpool_limits(1), picker.one_thread() if picker else nullcontext():
         return run_batch(
             "cluster",
             dataset_jobs(dataset),
