@@ -38,8 +38,10 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def write_bytes(path: Path, data: bytes, *, sync: bool = True) -> None:
+def write_bytes(path: Path, data: bytes, *, sync: bool = True, private: bool = False) -> None:
     with atomic(path, sync=sync) as temporary:
+        if private:
+            temporary.touch(0o600)
         temporary.write_bytes(data)
 
 

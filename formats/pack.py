@@ -23,7 +23,7 @@ Site = Annotated[str, Meta(pattern=r"^[^/\x00-\x1f]{1,100}$")]
 
 
 class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One slide. Its rows follow those of the entries before it."""
+    """One slide. Its rows follow those of the entries before it. `site` overrides the pack's."""
 
     slide_id: Name
     n_tiles: Count
@@ -32,7 +32,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     sha256: Checksum
     label: Name | None = None
     case_id: Name | None = None
-    columns: dict[Name, str] = {}
+    site: Name | None = None
 
 
 class Index(Struct, frozen=True, kw_only=True):
@@ -45,6 +45,14 @@ class Index(Struct, frozen=True, kw_only=True):
     slides: list[Entry]
 
 
+def is_pack(path: Path) -> bool:
+    """A pack may have any name. Its header opens with its format."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b'"protobag-pack/' in file.read(64)
+
+
 def bag_checksum(bag: Bag) -> str:
     return hashlib.sha256(b"".join(a.tobytes() for a in bag.tensors().values())).hexdigest()
 
@@ -55,7 +63,14 @@ def write_pack(path: Path, index: Index, bags: Sequence[Bag]) -> None:
         name: np.concatenate([part[name] for part in parts if name in part])
         for name in {name for part in parts for name in part}
     }
-    arrays["index"] = np.frombuffer(msgspec.json.encode(index), np.uint8)
+    document = msgspec.json.encode(index)
+    try:
+        msgspec.json.decode(document, type=Index)
+    except msgspec.ValidationError as error:
+        raise Refused(
+            f"{path} cannot be written: {error}. Shorten or simplify that name."
+        ) from error
+    arrays["index"] = np.frombuffer(document, np.uint8)
     arrays["sha256"] = np.zeros(SEAL, np.uint8)  # stored last: the narrowest type, then by name
     body = tensors.encode(arrays, "pack")[:-SEAL]
     write_bytes(path, body + hashlib.sha256(body).digest())
@@ -97,10 +112,11 @@ class Pack:
         return Record(
             slide_id=entry.slide_id,
             n_tiles=entry.n_tiles,
-            details={**made_with, **entry.columns},
+            source=entry.sha256,
+            details={**made_with},
             label=entry.label,
             case_id=entry.case_id,
-            site=entry.columns.get("site") or self.index.site,
+            site=entry.site or self.index.site,
         )
 
     def damage(self) -> list[str]:

@@ -55,7 +55,7 @@ class Imported(Struct, frozen=True, kw_only=True):
 class Clustering(Struct, frozen=True, kw_only=True):
     """How features become bags. No prototype stands for fewer than `min_tiles` tiles.
 
-    `guide` is the hash of the model that picked exemplars; `guide_saw` marks what it trained on.
+    `guide` is the hash of the model that picked exemplars.
     """
 
     k: Annotated[int, Meta(ge=1, le=4096)] = 8
@@ -63,7 +63,6 @@ class Clustering(Struct, frozen=True, kw_only=True):
     seed: Seed = 0
     min_tiles: Positive = 1
     guide: str | None = None
-    guide_saw: tuple[str, ...] = ()
 
 
 class Recipe(Struct, frozen=True, kw_only=True):

@@ -16,6 +16,9 @@ Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 Checksum = Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
 Count = Annotated[int, Meta(ge=0, lt=2**53)]
 
+# Details that may differ between comparable slides.
+MADE_WITH = ("device", "precision", "reader", "toolkit_version")
+
 
 class Header(Struct, frozen=True, kw_only=True):
     """`dataset.json`: what a dataset holds, and how it was made."""

@@ -16,6 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, Self, TypeVar, cast
 
 from formats.errors import SlideError
+from toolkit.batch.memory import keep_freed_memory
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,8 +26,6 @@ TIMEOUT_SECONDS = 300
 _ONE_THREAD = dict.fromkeys(
     ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"], "1"
 )
-# Keep freed pixel buffers: glibc would hand each back to the kernel and fault it in again.
-_KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 
 
 class Workers:
@@ -85,7 +84,7 @@ class Workers:
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=_KEEP_HEAP | os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
         self._processes.append(process)
         return process
@@ -115,6 +114,7 @@ def _cause_of_death(status: int) -> str:
 
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+    keep_freed_memory()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must stay out of the replies
     with contextlib.suppress(EOFError, BrokenPipeError):  # the parent has gone

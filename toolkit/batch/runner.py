@@ -34,13 +34,15 @@ _FATAL_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EMF
 class Job(Generic[T]):
     """A slide to work on. `known` is its record so far; if that is not ok, it is only carried.
 
-    The work is redone when `signature` changes. `cost` balances shards and predicts time.
+    The work is redone when `signature` changes, or `still_valid` rejects the earlier result.
+    `cost` balances shards and predicts time.
     """
 
     known: Record
     source: T
     signature: str
     cost: int
+    still_valid: Callable[[Record], bool] = lambda record: True
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ def run_batch(
     for slide_id in shards[shard.index]:
         writers = [output.slide(slide_id) for output in outputs]
         done = [writer.finished(by_id[slide_id].signature) for writer in writers]
-        if done[0] and all(done):
+        if done[0] and all(done) and by_id[slide_id].still_valid(done[0]):
             records.append(done[0])
         else:
             pending[slide_id] = writers
@@ -148,7 +150,8 @@ def run_batch(
     log.info(
         f"{step}: {counts['ok']} ok, {counts['empty']} empty, {counts['failed']} failed"
         + (f" ({counts['failed'] - len(new)} in earlier steps)" * (counts["failed"] > len(new)))
-        + (f"; {skipped} were already done" * bool(skipped))
+        + (f"; {skipped} were already done" * bool(skipped)),
+        extra={"fields": {"step": step, "skipped": skipped, **counts}},
     )
     return Summary(records, new, skipped)
 
@@ -165,7 +168,11 @@ def _attempt(step: str, job: Job[T], work: Callable[[T, Task], Outcome], task: T
             raise
         explained = isinstance(error, SlideError | Refused)
         message = str(error) if explained else f"{type(error).__name__}: {error}"
-        log.warning(f"{step} failed on {known.slide_id}: {message}", exc_info=not explained)
+        log.warning(
+            f"{step} failed on {known.slide_id}: {message}",
+            exc_info=not explained,
+            extra={"fields": {"step": step, "slide_id": known.slide_id, "status": "failed"}},
+        )
         details = {**known.details, "failed_in": step}
         return replace(known, status="failed", message=message, n_tiles=0, details=details)
     return replace(

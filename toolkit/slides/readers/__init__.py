@@ -1,0 +1,1 @@
+"""One small back end for each library. `choose` picks between them."""

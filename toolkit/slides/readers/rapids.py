@@ -1,0 +1,112 @@
+"""Tiled TIFF and SVS through cuCIM, fenced in.
+
+cuCIM crashes on some valid headers, and answers a damaged tile with stale memory. So tifffile reads
+the header, and every stored tile passes a strict decoder before cuCIM may see it.
+"""
+
+import logging
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from tifffile import COMPRESSION
+
+from formats.errors import SlideError
+from formats.tensors import Array
+from toolkit.slides.readers.segments import Segments
+from toolkit.slides.readers.tiff import TiffSlide
+from toolkit.slides.slide import Box, Slide, Unsupported
+
+log = logging.getLogger(__name__)
+
+SAFE_COMPRESSIONS: set[int] = {COMPRESSION.JPEG, COMPRESSION.APERIO_JP2000_RGB}
+TOLERANCE = 2.0  # mean grey levels: decoders round and upsample chroma differently
+
+
+class CucimSlide(Slide):
+    reader = "cucim"
+
+    def __init__(self, path: Path) -> None:
+        try:
+            from cucim.clara import CuImage
+        except ImportError as error:
+            raise SlideError(
+                f"cuCIM cannot read {path}, as it is not installed ({error}). "
+                'Run `pip install ".[cucim]"`, or use --reader auto.'
+            ) from error
+        self._tiff = tiff = TiffSlide(path)
+        if not all(_is_safe(level) for level in tiff.levels):
+            tiff.close()
+            raise Unsupported(
+                f"cuCIM reads only tiled JPEG and JPEG 2000 safely, and {path} is stored in "
+                "another way. Use --reader auto."
+            )
+        CuImage.cache("per_process", memory_capacity=64)  # a new cache holds no other slide's tiles
+        with tempfile.TemporaryDirectory() as folder:  # it goes by the suffix, in lower case
+            link = Path(folder, "slide.svs" if path.suffix.lower() == ".svs" else "slide.tif")
+            link.symlink_to(path.absolute())
+            self._image = CuImage(str(link))
+        seen = [tuple(size) for size in self._image.resolutions["level_dimensions"]]
+        super().__init__(path, [size for size in tiff.sizes if size in seen])
+        self._ours = [tiff.sizes.index(size) for size in self.sizes]
+        self._theirs = [seen.index(size) for size in self.sizes]
+        self.mpp, self.icc_profile = tiff.mpp, tiff.icc_profile
+        self._sound: set[tuple[int, int]] = set()
+        self._devices: dict[int, str] = {}
+
+    def close(self) -> None:
+        self._image.close()
+        self._tiff.close()
+
+    def _decode(self, index: int, shrink: int, box: Box) -> Array:
+        segments = self._tiff.levels[self._ours[index]]
+        for number, _, _ in segments.covering(box, 1):
+            if not segments.is_stored(number):  # cuCIM would paint it black
+                return self._tiff._decode(self._ours[index], 1, box)
+            if (index, number) not in self._sound:
+                segments.decode(number, segments.native_shrink)
+                self._sound.add((index, number))
+        if index in self._devices:
+            return self._read(index, box, self._devices[index])
+        pixels = self._read(index, box, "cpu")
+        if not _agree(pixels, self._tiff._decode(self._ours[index], 1, box)):
+            raise Unsupported(f"cuCIM gives wrong pixels for {self.path}. Use --reader auto.")
+        if np.ptp(pixels, axis=2).mean() > 10:  # grey glass would hide a wrong colour coding
+            self._devices[index] = "cuda" if self._gpu_agrees(index, box, pixels) else "cpu"
+        return pixels
+
+    def _gpu_agrees(self, index: int, box: Box, expected: Array) -> bool:
+        try:
+            return has_gpu() and _agree(self._read(index, box, "cuda"), expected)
+        except (RuntimeError, ValueError) as error:
+            log.warning(f"cuCIM decodes {self.path} on the CPU, as the GPU failed: {error}")
+            return False
+
+    def _read(self, index: int, box: Box, device: str) -> Array:
+        level = self._theirs[index]
+        downsample = self._image.resolutions["level_downsamples"][level]
+        corner = [int((side + 0.5) * downsample) for side in (box.x, box.y)]  # it rounds down
+        region = self._image.read_region(corner, [box.width, box.height], level, device=device)
+        if device == "cpu":
+            return np.array(region)
+        import cupy
+
+        return np.asarray(cupy.asarray(region).get())
+
+
+def has_gpu() -> bool:
+    if not Path("/dev/nvidiactl").exists():
+        return False
+    import cupy
+
+    return bool(cupy.cuda.is_available())
+
+
+def _is_safe(level: Segments) -> bool:
+    page = level.page
+    plain = page.samplesperpixel == 3 and page.planarconfig == 1 and page.predictor == 1
+    return bool(page.is_tiled and plain and page.compression in SAFE_COMPRESSIONS)
+
+
+def _agree(pixels: Array, expected: Array) -> bool:
+    return bool(np.abs(pixels.astype(np.int16) - expected).mean() <= TOLERANCE)

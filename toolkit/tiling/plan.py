@@ -1,0 +1,154 @@
+"""Planning one slide: its scale, its tissue, and the list of tiles to cut. Runs in workers."""
+
+import functools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+import simplejpeg
+
+from formats.errors import SlideError
+from formats.recipe import Tiling
+from formats.records import Details
+from formats.tensors import Array
+from toolkit.slides.options import Reading
+from toolkit.slides.readers.choose import open_slide
+from toolkit.slides.scale import TOLERANCE, resolve_mpp
+from toolkit.slides.slide import Box, Level, Slide
+from toolkit.tiling import grid, overview, regions
+from toolkit.tiling.overview import Overview
+from toolkit.tiling.tissue import find_tissue, is_fluorescence
+
+MAX_GRID = 20_000_000
+OVERLAY_SIDE = 1024
+OUTLINE_COLOUR = (0, 158, 115)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A slide, and all that the user has said about it."""
+
+    slide_id: str
+    path: Path
+    tiling: Tiling
+    reading: Reading
+    listed_mpp: float | None
+    regions: Path | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Tiles of `extent` pixels at `corners`, both in the pixels of `level`."""
+
+    request: Request
+    level: Level
+    extent: int
+    corners: Array
+
+
+@dataclass(frozen=True)
+class Survey:
+    plan: Plan
+    details: Details
+    pictures: dict[str, bytes]
+
+
+@functools.lru_cache(maxsize=2)
+def opened(request: Request) -> Slide:
+    """A worker keeps its latest slides open between calls."""
+    return open_slide(request.path, request.reading.reader)
+
+
+def _scale(request: Request) -> tuple[float, str]:
+    mpp, source = resolve_mpp(
+        request.path,
+        opened(request).mpp,
+        listed=request.listed_mpp,
+        fallback=request.reading.slide_mpp,
+    )
+    if mpp > request.tiling.mpp * TOLERANCE and not request.reading.allow_enlarging:
+        raise SlideError(
+            f"{request.path} has {mpp:.3g} mpp, which is too coarse for tiles at "
+            f"{request.tiling.mpp:g}. Raise --mpp, correct its scale with --mpp-table, "
+            "or pass --allow-enlarging."
+        )
+    return mpp, source
+
+
+def lay_out_overview(request: Request) -> tuple[Level, Box, list[list[Box]]]:
+    return overview.layout(opened(request), _scale(request)[0])
+
+
+def read_windows(request: Request, level: Level, windows: list[Box]) -> list[Array]:
+    return [overview.read_window(opened(request), level, window) for window in windows]
+
+
+def survey(request: Request, view: Overview) -> Survey:
+    slide, tiling, (mpp, mpp_source) = opened(request), request.tiling, _scale(request)
+    if is_fluorescence(view.pixels):
+        raise SlideError(
+            f"{request.path} is not a brightfield slide: its background is dark, as in a "
+            "fluorescence scan. Leave it out."
+        )
+    origin, downsample = (slide.bounds.x, slide.bounds.y), view.level.downsample
+    if request.regions:
+        mask = regions.rasterise(
+            request.regions, view.damaged.shape, downsample, view.origin - origin
+        )
+    else:
+        # Tiles over unreadable parts are attempted, so that they are counted when they fail.
+        mask = find_tissue(view.pixels, mpp * downsample) | view.damaged
+
+    level = slide.level_for(tiling.mpp * TOLERANCE / mpp)
+    per_tile_pixel = tiling.mpp / mpp / level.downsample
+    extent = max(round(tiling.size * per_tile_pixel), 1)
+    stride = max(round((tiling.size - tiling.overlap) * per_tile_pixel), 1)
+    x, y, width, height = (value / level.downsample for value in slide.bounds)
+    xs = grid.starts(math.ceil(x), int(x + width) - math.ceil(x), extent, stride)
+    ys = grid.starts(math.ceil(y), int(y + height) - math.ceil(y), extent, stride)
+    if len(xs) * len(ys) > MAX_GRID:
+        raise SlideError(
+            f"{request.path} has room for {len(xs) * len(ys):,} tiles, past the limit of "
+            f"{MAX_GRID:,}. Check its scale, or lower --overlap."
+        )
+    zoom = level.downsample / downsample
+    shares = grid.coverage(mask, xs * zoom - view.box.x, ys * zoom - view.box.y, extent * zoom)
+    # The overview's last row and column may be missing, which costs a tile a little of its share.
+    cells = np.argwhere(shares >= tiling.min_tissue * 0.999)[:, ::-1]
+    cells = grid.spread_sample(cells, tiling.max_tiles or len(cells), tiling.seed)
+    columns, rows = grid.reading_order(cells, in_strips=slide.in_strips).T
+
+    details: Details = {
+        "reader": slide.reader,
+        "slide_mpp": mpp,
+        "mpp_source": mpp_source,
+        "width": slide.width,
+        "height": slide.height,
+        "bounds_x": slide.bounds.x,
+        "bounds_y": slide.bounds.y,
+        "bounds_width": slide.bounds.width,
+        "bounds_height": slide.bounds.height,
+        "extent": round(extent * level.downsample),
+        "tissue_mm2": round(float(mask.sum()) * (mpp * downsample / 1000) ** 2, 3),
+        "tissue_source": "regions" if request.regions else "detected",
+        "has_icc_profile": int(slide.icc_profile is not None),
+    }
+    pictures = {
+        "overlay.jpg": overlay(view.pixels, mask),
+        "tissue.geojson": regions.outline(mask, downsample, view.origin - origin, origin),
+    }
+    return Survey(Plan(request, level, extent, np.c_[xs[columns], ys[rows]]), details, pictures)
+
+
+def overlay(pixels: Array, mask: Array) -> bytes:
+    """The slide with its tissue outlined and the rest dimmed."""
+    zoom = min(OVERLAY_SIDE / max(mask.shape), 1)
+    size = [max(round(side * zoom), 1) for side in mask.shape[::-1]]
+    picture = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+    kept = cv2.resize(mask.astype(np.uint8), size, interpolation=cv2.INTER_NEAREST)
+    picture = cv2.copyTo(picture, kept, cv2.convertScaleAbs(picture, alpha=0.8))
+    contours, _ = cv2.findContours(kept, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+    cv2.drawContours(picture, contours, -1, OUTLINE_COLOUR, 1)
+    return bytes(simplejpeg.encode_jpeg(picture, quality=85))
