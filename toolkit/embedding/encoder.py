@@ -1,0 +1,68 @@
+"""An encoder: a pretrained network, and what it expects of its input."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    """`module` is plain, differentiable fp32: normalised N × 3 × H × W images to N × D features.
+
+    `head` maps features to the classes of pretraining, and `text` maps phrases to features.
+    """
+
+    name: str
+    architecture: str
+    module: nn.Module
+    pooling: str
+    size: tuple[int, int]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    interpolation: str = "bicubic"
+    head: nn.Module | None = None
+    text: Callable[[Sequence[str]], Tensor] | None = None
+
+    @cached_property
+    def weights(self) -> str:
+        """A hash of the tensors that shape the features, whichever file they came from."""
+        digest = hashlib.sha256()
+        head = {t.data_ptr() for t in self.head.parameters()} if self.head is not None else set()
+        for _, tensor in sorted(self.module.state_dict().items()):
+            if tensor.is_floating_point() and tensor.data_ptr() not in head:
+                digest.update(tensor.float().contiguous().numpy().data)
+        return digest.hexdigest()
+
+    @property
+    def preprocessing(self) -> str:
+        mean, std = (" ".join(f"{v:.6g}" for v in values) for values in (self.mean, self.std))
+        return f"{self.size[0]}x{self.size[1]} {self.interpolation}, mean {mean}, std {std}"
+
+
+class Normalise(nn.Module):
+    """From N × 3 × H × W pixels of 0 to 255 to an encoder's input. Tiles are never cropped."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        mean, std = (torch.tensor(v).view(1, 3, 1, 1) for v in (encoder.mean, encoder.std))
+        self.register_buffer("scale", 1 / (255 * std))
+        self.register_buffer("shift", -mean / std)
+        self.size = encoder.size
+        self.mode = "bilinear" if encoder.interpolation == "bilinear" else "bicubic"
+
+    def resize(self, pixels: Tensor) -> Tensor:
+        if pixels.shape[2:] == self.size:
+            return pixels
+        resized = functional.interpolate(pixels.float(), self.size, mode=self.mode, antialias=True)
+        return resized.clamp_(0, 255)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.resize(pixels).to(torch.float32, copy=True).mul_(self.scale).add_(self.shift)

@@ -1,0 +1,138 @@
+"""An encoder made fast for inference, on one device and at one precision."""
+
+import copy
+import functools
+import logging
+import os
+import platform
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from formats.errors import Refused
+from toolkit.embedding.encoder import Encoder, Normalise
+from toolkit.embedding.fused import FusedResNet, is_plain_resnet
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+GPU_REMEDY = "A container sees GPUs only when started with --gpus all (Docker) or --nv (Apptainer)."
+MIN_PROBE_COSINE = 0.9996  # real tiles must reach 0.999, and can err twice as much as these
+
+
+class Frozen:
+    """From N × H × W × 3 uint8 pixels to N × D float32 features. The encoder stays as it is."""
+
+    def __init__(self, encoder: Encoder, device: torch.device, precision: str) -> None:
+        self.device, self.precision, dtype = device, precision, DTYPES[precision]
+        self._normalise = Normalise(encoder).to(device)
+        model = getattr(encoder.module, "model", None)
+        self.fused = is_plain_resnet(model) and has_fused_kernels(device, dtype)
+        self._network: Callable[[Tensor], Tensor] = (
+            FusedResNet(model, self._normalise, device, dtype)
+            if self.fused
+            else cast_weights(encoder.module, device, dtype)
+        )
+
+    @torch.inference_mode()
+    def __call__(self, pixels: Tensor) -> Tensor:
+        pixels = pixels.permute(0, 3, 1, 2)
+        if self.fused:
+            return self._network(self._normalise.resize(pixels))
+        images, mixed = self._normalise(pixels), self.precision != "fp32"
+        with torch.autocast(self.device.type, DTYPES[self.precision], mixed, cache_enabled=False):
+            return self._network(images).float()
+
+
+def has_fused_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type == "cuda":
+        return torch.version.hip is None and dtype != torch.bfloat16
+    if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and has_bf16_instructions())
+
+
+def cast_weights(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
+    """A copy whose matrix weights are cast once. Norms and the residual stream stay in fp32."""
+    copies: dict[int, object] = {}
+    first = next((layer for layer in module.modules() if type(layer) is nn.Conv2d), None)
+    for layer in module.modules():
+        if layer is first and dtype == torch.bfloat16:
+            copies[id(layer)] = exact = copy.deepcopy(layer)
+            exact.__class__ = _FullPrecisionConv
+            continue
+        for name, weight in layer.named_parameters(recurse=False):
+            matrix = type(layer) in (nn.Linear, nn.Conv2d) or name.startswith("in_proj")
+            data = weight.to(device, dtype if matrix else weight.dtype)
+            if type(layer) is nn.Conv2d and data.ndim == 4:
+                data = data.contiguous(memory_format=torch.channels_last)
+            copies[id(weight)] = nn.Parameter(data, requires_grad=False)
+    return copy.deepcopy(module, copies).to(device)
+
+
+class _FullPrecisionConv(nn.Conv2d):
+    """For the layer that sees the pixels: bf16 keeps only every other grey level of glass."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        with torch.autocast(images.device.type, enabled=False):
+            return super().forward(images.float())
+
+
+def has_bf16_instructions() -> bool:
+    """Without them bf16 is emulated, and slower than fp32."""
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def choose_precision(encoder: Encoder, device: torch.device, asked: str, size: int) -> str:
+    """`auto` takes the fastest precision at which this encoder still matches fp32."""
+    if asked != "auto":
+        return asked
+    if device.type == "cuda":
+        candidates = ["fp16", "bf16"][: 1 + torch.cuda.is_bf16_supported(including_emulation=False)]
+    else:
+        candidates = ["bf16"] if has_bf16_instructions() else []
+    if not candidates:
+        return "fp32"
+    pixels = probe_tiles(size).to(device)
+    exact = Frozen(encoder, device, "fp32")(pixels)
+    for precision in candidates:
+        cosine = functional.cosine_similarity(Frozen(encoder, device, precision)(pixels), exact)
+        if cosine.min() >= MIN_PROBE_COSINE:
+            return precision
+        log.info(f"{encoder.name} is not exact enough in {precision} (cosine {cosine.min():.4f}).")
+    return "fp32"
+
+
+def probe_tiles(size: int) -> Tensor:
+    """Synthetic glass, fat, stroma and dense nuclei. Flat tiles suffer most from rounding."""
+    generator = torch.Generator().manual_seed(0)
+    blobs = functional.interpolate(
+        torch.rand(4, 2, 24, 24, generator=generator), size, mode="bicubic"
+    )
+    density = torch.tensor([0.01, 0.15, 0.7, 1.5]).view(4, 1, 1, 1)
+    stains = (density * blobs.clamp(0) ** 3).permute(0, 2, 3, 1)
+    absorbance = stains @ torch.tensor([[1.3, 1.4, 0.6], [0.2, 1.6, 0.5]])
+    noise = (0.3 + 2 * density) * torch.randn(4, size, size, 1, generator=generator)
+    return (243 * torch.exp(-absorbance) + noise).clamp(0, 255).to(torch.uint8)
+
+
+@functools.cache
+def _warn_of_missing_gpu() -> None:
+    log.warning(f"This is the GPU image, but it finds no GPU and runs on the CPU. {GPU_REMEDY}")
+
+
+def choose_devices(asked: str) -> list[torch.device]:
+    """`auto` and `cuda` mean every visible GPU."""
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if asked == "auto" and not gpus and os.environ.get("TOOLKIT_IMAGE") == "gpu":
+        _warn_of_missing_gpu()
+    if asked == "cpu" or (asked == "auto" and not gpus):
+        return [torch.device("cpu")]
+    if chosen := [gpu for gpu in gpus if asked in ("auto", "cuda", str(gpu))]:
+        return chosen
+    raise Refused(
+        f"There is no device {asked}; {len(gpus)} GPUs are visible. Choose auto, cpu, cuda or "
+        f"cuda:N. {GPU_REMEDY}"
+    )

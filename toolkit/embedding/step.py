@@ -1,0 +1,116 @@
+"""The `embed` step."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from formats.dataset import DATA_FILES, Dataset, is_dataset
+from formats.errors import Refused
+from formats.recipe import Embedding, Precision, Recipe, Tiling, differences, settings
+from formats.records import Record
+from formats.shards import Tiles
+from formats.tensors import stream_features
+from formats.writer import DatasetWriter
+from toolkit.batch.cpus import cpu_count
+from toolkit.batch.isolation import Workers
+from toolkit.batch.runner import WHOLE, Job, Outcome, Summary, Task, dataset_jobs, run_batch
+from toolkit.batch.sharding import Shard
+from toolkit.slides.options import DEFAULT_READING, Reading
+from toolkit.tiling.cut import cut_to_memory
+from toolkit.tiling.plan import Request
+from toolkit.tiling.slide_job import SlideJob, slide_jobs
+
+log = logging.getLogger(__name__)
+
+
+def embed(
+    inputs: Sequence[Path],
+    out: Path,
+    *,
+    encoder: str = "resnet50-trunc",
+    precision: Precision = "auto",
+    device: str = "auto",
+    weights: str | None = None,
+    tiling: Tiling | None = None,
+    reading: Reading = DEFAULT_READING,
+    shard: Shard = WHOLE,
+    workers: int | None = None,
+) -> Summary:
+    """Turn a tile dataset, or slides, into features. Both routes give the same ones.
+
+    `tiling` and `reading` apply to slides. If `weights` is given, the encoder must have that hash.
+    """
+    dataset = _tile_dataset(inputs, tiling, reading)
+    tiling = (dataset.recipe.tiling if dataset else tiling) or Tiling()
+    jobs: list[Job[Any]] = dataset_jobs(dataset) if dataset else slide_jobs(inputs, tiling, reading)
+
+    # torch takes seconds to import, so bad input has been refused by now.
+    from toolkit.embedding.engine import Engine
+    from toolkit.embedding.registry import load_encoder
+
+    model, cores = load_encoder(encoder), workers or cpu_count()
+    if weights not in (None, model.weights):
+        raise Refused(
+            f"{encoder} has the weights {model.weights:.12}, and {weights:.12} are needed. "
+            "Give the original ones with --encoder."
+        )
+    engine = Engine(model, size=tiling.size, device=device, precision=precision, threads=cores)
+    # One reader outruns many cores of an encoder, but not a GPU.
+    with engine, Workers(cores if engine.device == "cuda" else 1 + cores // 8) as pool:
+        embedding = Embedding(
+            encoder=model.name,
+            architecture=model.architecture,
+            weights=model.weights,
+            preprocessing=model.preprocessing,
+            pooling=model.pooling,
+            dim=engine.dim,
+            precision=precision,
+        )
+        del model  # the engine has its own copy
+        output = DatasetWriter(out, "features", Recipe(tiling=tiling, embedding=embedding))
+        log.info(f"embed: {embedding.encoder} in {engine.precision} on {engine.device}")
+
+        def write(parts: Iterable[Tiles], total: int, task: Task) -> int:
+            writer, name = task.writers[0], DATA_FILES["features"]
+            pieces = ((part.images, part.coords) for part in parts)
+            features = engine.embed(pieces, lambda tiles: task.advance(tiles, of=total))
+            count = stream_features(writer.folder / name, features, engine.dim)
+            if count:
+                writer.add(name)
+            return count
+
+        def embed_slide(source: Record | Request, task: Task) -> Outcome:
+            if isinstance(source, Request):
+                slide = SlideJob(source, task, pool)
+                parts = pool.map(cut_to_memory, slide.parts, ahead=max(pool.count // 2, 1))
+                outcome = slide.outcome(write(parts, slide.planned, task))
+            else:
+                assert dataset
+                outcome = Outcome(write(dataset.tiles(source), source.n_tiles, task))
+            outcome.details.update(device=engine.device, precision=engine.precision)
+            return outcome
+
+        return run_batch(
+            "embed", jobs, embed_slide, [output], concurrency=engine.slides_at_once, shard=shard
+        )
+
+
+def _tile_dataset(
+    inputs: Sequence[Path], tiling: Tiling | None, reading: Reading
+) -> Dataset | None:
+    if not any(map(is_dataset, inputs)):
+        return None
+    if len(inputs) > 1:
+        raise Refused("Give one tile dataset, or slides. Embed each further dataset by itself.")
+    dataset = Dataset(inputs[0]).require("tiles")
+    if reading != DEFAULT_READING:
+        raise Refused(f"{dataset.path} is already tiled. Leave out the options for reading slides.")
+    if tiling not in (None, dataset.recipe.tiling):
+        sides = {str(dataset.path): dataset.recipe, "this call": Recipe(tiling=tiling)}
+        raise Refused(
+            f"{dataset.path} is already tiled, in another way:\n"
+            f"{differences({side: settings(recipe) for side, recipe in sides.items()})}\n"
+            "Leave out the tiling options, or embed the slides themselves."
+        )
+    return dataset
