@@ -108,8 +108,8 @@ def _edit(member: Member, **fields: object) -> Member:
 
 
 def _relabel(member: Member, label_map: Mapping[str, str]) -> Member:
-    label = member.record.label
-    return _edit(member, label=label_map[label]) if label in label_map else member
+    label = member.record.label or ""
+    return _edit(member, label=label_map[label] or None) if label in label_map else member
 
 
 def _fold(member: Member, min_tiles: int) -> Member:

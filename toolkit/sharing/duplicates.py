@@ -26,7 +26,7 @@ def find_twins(n_tiles: Sequence[int], means: Sequence[Array]) -> Iterator[Twins
     if not means:
         return
     direction = np.random.default_rng(0).standard_normal(len(means[0]))
-    order = np.lexsort(([mean @ direction for mean in means], n_tiles)).tolist()
+    order = np.lexsort(np.array([[mean @ direction for mean in means], n_tiles])).tolist()
     for place, one in enumerate(order):
         for other in order[place + 1 : place + 1 + _NEIGHBOURS]:
             if n_tiles[one] != n_tiles[other]:

@@ -1,0 +1,20 @@
+#!/bin/sh
+# Run inside the image's build stage: installs the toolkit and the default weights under /opt.
+set -eu
+target=$1
+install() { /opt/toolkit/bin/pip install --no-cache-dir --constraint /source/constraints.txt "$@"; }
+
+python3 -m venv /opt/toolkit
+if [ -n "$TORCH_INDEX" ]; then
+    install --no-deps --index-url "$TORCH_INDEX" torch torchvision
+fi
+if [ "$target" = gpu ]; then
+    install "/source[cucim]"
+else
+    # cuCIM's reader works without the GPU libraries that the rest of its package asks for.
+    install /source lazy-loader click
+    install --no-deps cucim-cu13
+fi
+
+HF_HOME=/tmp/download HF_HUB_CACHE=/opt/weights toolkit fetch resnet50-trunc
+chmod -R a+rX /opt/weights

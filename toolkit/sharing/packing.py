@@ -1,0 +1,133 @@
+"""The `pack` step: a bag dataset as one file that says as little as it can about its patients."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import polars as pl
+from msgspec import structs
+
+from formats.bag import Bag
+from formats.dataset import Dataset
+from formats.errors import Refused, SlideError
+from formats.pack import Entry, Index, bag_checksum, is_pack, write_pack
+from formats.records import MADE_WITH, Record
+from toolkit.cohort.labels import Label, LabelOptions, listed, read_labels, tcga_patient
+from toolkit.cohort.predictions import write_csv
+from toolkit.sharing.collection import open_collection
+from toolkit.sharing.pseudonyms import Pseudonyms
+
+log = logging.getLogger(__name__)
+
+KEY_FILE = "protobag.key"
+
+
+def pack(
+    bags: Path,
+    out: Path,
+    *,
+    labels: Path | None = None,
+    label_options: LabelOptions | None = None,
+    site: str | None = None,
+    key: Path | None = None,
+    keep_ids: bool = False,
+    keep_sites: bool = False,
+    min_tiles: int = 5,
+    exemplars: bool = False,
+) -> Path:
+    """Write a pack, and return the path of the look-up table, which stays with the sender.
+
+    Ids become pseudonyms unless `keep_ids`. Prototypes of under `min_tiles` tiles are folded, and
+    smaller slides left out. `keep_sites` sends each slide's own site; `exemplars` a guide's tiles.
+    """
+    Dataset(bags).require("bags")
+    if out.exists() and not is_pack(out):
+        raise Refused(f"{out} exists and is not an earlier pack. Choose another --out.")
+    collection = open_collection([bags]).folded(min_tiles)
+    records = [member.record for member in collection.members]
+    known = _what_is_known(records, labels, label_options)
+    sent = [member for member in collection.members if member.record.status == "ok"]
+    if left_out := [record.slide_id for record in records if record.status != "ok"]:
+        log.warning(
+            f"pack: {len(left_out)} slides are left out, as they failed, are empty or have under "
+            f"{min_tiles} tiles: {listed(left_out)}"
+        )
+    if not sent:
+        raise Refused(f"{bags} has no slide of {min_tiles} tiles or more. Lower --min-tiles.")
+
+    key = key or bags.resolve().parent / KEY_FILE
+    pseudonym = Pseudonyms(key)
+    alias = (lambda kind, name: name) if keep_ids else pseudonym
+    packed: dict[str, tuple[Entry, Bag]] = {}
+    for member in sent:
+        try:
+            bag = Bag.from_tensors(member.load())
+        except SlideError as error:
+            raise Refused(str(error)) from error
+        bag, about = (
+            bag if exemplars else replace(bag, exemplars=None),
+            known[member.record.slide_id],
+        )
+        entry = Entry(
+            slide_id=alias("slide", member.record.slide_id),
+            n_tiles=member.record.n_tiles,
+            rows=len(bag.counts),
+            exemplar_rows=0 if bag.exemplars is None else len(bag.exemplars),
+            sha256=bag_checksum(bag),
+            label=about.label,
+            case_id=about.patient and alias("patient", about.patient),
+            site=about.site if keep_sites else None,
+        )
+        packed[member.record.slide_id] = entry, bag
+
+    recipe = collection.recipe
+    if recipe.clustering and not exemplars:
+        recipe = structs.replace(recipe, clustering=structs.replace(recipe.clustering, guide=None))
+    ordered = sorted(packed.values(), key=lambda pair: pair[0].slide_id)
+    index = Index(
+        site=site or pseudonym("site", ""),
+        recipe=recipe,
+        made_with=_made_with([member.record for member in sent]),
+        slides=[entry for entry, _ in ordered],
+    )
+    write_pack(out, index, [bag for _, bag in ordered])
+    lookup = key.with_name(f"{out.name}.lookup.csv")
+    _write_lookup(lookup, records, known, {name: entry for name, (entry, _) in packed.items()})
+    log.info(f"pack: {len(sent)} slides in {out}. Keep {key} and {lookup}, and send neither.")
+    return lookup
+
+
+def _what_is_known(
+    records: Sequence[Record], table: Path | None, options: LabelOptions | None
+) -> dict[str, Label]:
+    """The table's labels, or those that the bags carry. Patients are kept with or without one."""
+    given = read_labels(table, [r.slide_id for r in records], options).by_slide if table else {}
+    known = {}
+    for record in records:
+        row = given.get(record.slide_id, Label(label=None if table else record.label))
+        patient = row.patient or record.case_id or tcga_patient(record.slide_id)
+        known[record.slide_id] = Label(row.label, patient, row.site or record.site)
+    return known
+
+
+def _made_with(records: Sequence[Record]) -> dict[str, list[str]]:
+    return {
+        name: values
+        for name in MADE_WITH
+        if (values := sorted({str(r.details[name]) for r in records if name in r.details}))
+    }
+
+
+def _write_lookup(
+    path: Path, records: Sequence[Record], known: Mapping[str, Label], sent: Mapping[str, Entry]
+) -> None:
+    rows = [
+        (r.slide_id, known[r.slide_id].patient, entry.slide_id, entry.case_id, None)
+        if (entry := sent.get(r.slide_id))
+        else (r.slide_id, known[r.slide_id].patient, None, None, r.message or r.status)
+        for r in records
+    ]
+    columns = ("slide_id", "case_id", "packed_slide_id", "packed_case_id", "left_out_because")
+    table = pl.DataFrame(rows, dict.fromkeys(columns, pl.String), orient="row")
+    write_csv(table, path, private=True)
