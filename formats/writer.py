@@ -1,8 +1,12 @@
-"""Writing a dataset folder, from any number of processes at once and without locks."""
+"""Writing a dataset folder, from any number of processes at once."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+import fcntl
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO
 
 from msgspec.structs import replace
 
@@ -90,7 +94,7 @@ class DatasetWriter:
             )
         try:
             write_json(self.path / HEADER, header)
-        except (PermissionError, FileExistsError, NotADirectoryError) as error:
+        except OSError as error:
             raise Refused(
                 f"{self.path} cannot be written ({error.strerror}). Choose another --out."
             ) from error
@@ -101,5 +105,36 @@ class DatasetWriter:
         name = digest(sorted(slide for shard in roster.shards for slide in shard))
         write_json(self.path / "rosters" / f"{name}.json", roster)
 
+    @cached_property
+    def _lock_file(self) -> BinaryIO:
+        return (self.path / ".lock").open("ab")
+
+    @contextlib.contextmanager
+    def claim(self, slide_id: str) -> Iterator[None]:
+        """Keep other processes off a slide, so that a shard started twice does its work once.
+
+        The kernel frees a dead process's locks. A file system without locks gives no such saving.
+        """
+        byte = int(slide_key(slide_id)[-12:], 16)
+        with contextlib.ExitStack() as stack:
+            if _lock_byte(self._lock_file, byte):
+                stack.callback(fcntl.lockf, self._lock_file, fcntl.LOCK_UN, 1, byte)
+                for leftover in (self.path / slide_folder(slide_id)).glob(".*.tmp"):
+                    leftover.unlink(missing_ok=True)
+            yield
+
     def slide(self, slide_id: str) -> SlideWriter:
         return SlideWriter(self.path, slide_id)
+
+
+def _lock_byte(file: BinaryIO, byte: int) -> bool:
+    # Polled: the kernel would take two waiting threads for a deadlock of their processes.
+    while True:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+        except (BlockingIOError, PermissionError):
+            time.sleep(0.05)
+        except OSError:
+            return False
+        else:
+            return True

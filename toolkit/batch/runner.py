@@ -61,11 +61,11 @@ class Task:
     slide_id: str
     writers: list[SlideWriter]
     _progress: Progress
-    _cancelled: threading.Event
+    cancelled: threading.Event
     counted: int = 0
 
     def advance(self, tiles: int, *, of: int) -> None:
-        if self._cancelled.is_set():
+        if self.cancelled.is_set():
             raise CancelledError
         self.counted += tiles
         self._progress.advance(self.slide_id, tiles=tiles, share=tiles / max(of, 1))
@@ -109,30 +109,24 @@ def run_batch(
     for output in outputs:
         output.expect(shards)
 
-    records, pending = [], {}
-    for slide_id in shards[shard.index]:
-        writers = [output.slide(slide_id) for output in outputs]
-        done = [writer.finished(by_id[slide_id].signature) for writer in writers]
-        if done[0] and all(done) and by_id[slide_id].still_valid(done[0]):
-            records.append(done[0])
-        else:
-            pending[slide_id] = writers
-    skipped = len(records)
+    def finished(slide_id: str) -> Record | None:
+        job = by_id[slide_id]
+        done = [output.slide(slide_id).finished(job.signature) for output in outputs]
+        return done[0] if done[0] and all(done) and job.still_valid(done[0]) else None
 
+    found = {slide_id: finished(slide_id) for slide_id in shards[shard.index]}
+    records = [record for record in found.values() if record]
+    pending, skipped = [slide_id for slide_id in found if not found[slide_id]], len(records)
     progress = Progress(step, {slide_id: by_id[slide_id].cost for slide_id in pending})
     cancelled, threads = threading.Event(), ThreadPoolExecutor(concurrency)
 
     def process(slide_id: str) -> Record:
-        task = Task(slide_id, pending[slide_id], progress, cancelled)
-        for writer in task.writers:
-            writer.retract()
-        record = _attempt(step, by_id[slide_id], work, task)
-        if cancelled.is_set():
-            raise CancelledError
-        committed = [writer.commit(record) for writer in task.writers]
+        task = Task(slide_id, [output.slide(slide_id) for output in outputs], progress, cancelled)
+        with outputs[0].claim(slide_id):
+            record = finished(slide_id) or _redo(step, by_id[slide_id], work, task)
         uncounted = max(record.n_tiles - task.counted, 0)
         progress.advance(slide_id, tiles=uncounted, share=1, finished=True)
-        return committed[0]
+        return record
 
     try:
         futures = [threads.submit(process, slide_id) for slide_id in pending]
@@ -156,6 +150,14 @@ def run_batch(
     return Summary(records, new, skipped)
 
 
+def _redo(step: str, job: Job[T], work: Callable[[T, Task], Outcome], task: Task) -> Record:
+    for writer in task.writers:
+        writer.retract()
+    record = _attempt(step, job, work, task)
+    committed = [writer.commit(record) for writer in task.writers]
+    return committed[0]
+
+
 def _attempt(step: str, job: Job[T], work: Callable[[T, Task], Outcome], task: Task) -> Record:
     known = replace(job.known, source=job.signature)
     if known.status != "ok":
@@ -164,7 +166,7 @@ def _attempt(step: str, job: Job[T], work: Callable[[T, Task], Outcome], task: T
         outcome = work(job.source, task)
     except Exception as error:  # whatever one slide's data provokes, the others go on
         fatal = isinstance(error, OSError) and error.errno in _FATAL_ERRNOS
-        if fatal or isinstance(error, CancelledError):
+        if fatal or task.cancelled.is_set():
             raise
         explained = isinstance(error, SlideError | Refused)
         message = str(error) if explained else f"{type(error).__name__}: {error}"

@@ -16,6 +16,7 @@ from formats.errors import Refused, SlideError
 from toolkit import __version__
 from toolkit.cli import data, steps, train
 from toolkit.cli.logs import configure_logging
+from toolkit.cli.movl import movl
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +80,7 @@ for panel, commands in {
 }.items():
     for command in commands:
         app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
+train.train_app.command("movl")(movl)
 app.add_typer(train.train_app, name="train", rich_help_panel="The main job")
 
 

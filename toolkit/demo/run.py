@@ -38,7 +38,7 @@ def run_demo(out: Path) -> None:
     ]
     if failures := [record for summary in summaries for record in summary.failures]:
         raise SlideError(f"The demo failed: {failures[0].message} Run `toolkit doctor`.")
-    metrics = train(Sources([out / "bags"], out / "labels.csv"), out / "run")
+    metrics = train(Sources(inputs=[out / "bags"], labels=out / "labels.csv"), out / "run")
     predictions = predict(out / "run", [out / "new-slides"], out / "predictions.csv")
     print(f"Cross-validated AUROC on the synthetic cohort: {metrics['auroc']['mean']:.2f}")
     for row in predictions.table.iter_rows(named=True):

@@ -1,9 +1,11 @@
 """An encoder: a pretrained network, and what it expects of its input."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,8 @@ class Encoder:
     """`module` is plain, differentiable fp32: normalised N × 3 × H × W images to N × D features.
 
     `head` maps features to the classes of pretraining, and `text` maps phrases to features.
+    An adapted encoder has a `prompt`, from pixels of any size to prompted pixels at `size`, and
+    `saw` tells by a slide's id and its folder in a dataset whether its labels shaped it.
     """
 
     name: str
@@ -27,13 +31,16 @@ class Encoder:
     interpolation: str = "bicubic"
     head: nn.Module | None = None
     text: Callable[[Sequence[str]], Tensor] | None = None
+    prompt: nn.Module | None = None
+    saw: Callable[[str, Path], bool] | None = None
 
     @cached_property
     def weights(self) -> str:
         """A hash of the tensors that shape the features, whichever file they came from."""
         digest = hashlib.sha256()
         head = {t.data_ptr() for t in self.head.parameters()} if self.head is not None else set()
-        for _, tensor in sorted(self.module.state_dict().items()):
+        prompt = self.prompt.state_dict(prefix="prompt.") if self.prompt else {}
+        for _, tensor in sorted((self.module.state_dict() | prompt).items()):
             if tensor.is_floating_point() and tensor.data_ptr() not in head:
                 digest.update(tensor.float().contiguous().numpy().data)
         return digest.hexdigest()
@@ -55,10 +62,12 @@ class Normalise(nn.Module):
         mean, std = (torch.tensor(v).view(1, 3, 1, 1) for v in (encoder.mean, encoder.std))
         self.register_buffer("scale", 1 / (255 * std))
         self.register_buffer("shift", -mean / std)
-        self.size = encoder.size
+        self.size, self.prompt = encoder.size, copy.deepcopy(encoder.prompt)
         self.mode = "bilinear" if encoder.interpolation == "bilinear" else "bicubic"
 
     def resize(self, pixels: Tensor) -> Tensor:
+        if self.prompt:
+            return self.prompt.forward(pixels)  # type: ignore[no-any-return]
         if pixels.shape[2:] == self.size:
             return pixels
         resized = functional.interpolate(pixels.float(), self.size, mode=self.mode, antialias=True)

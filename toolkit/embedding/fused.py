@@ -7,7 +7,7 @@ import copy
 from typing import Any
 
 import torch
-from timm.models.resnet import BasicBlock, Bottleneck, ResNet
+from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
@@ -19,7 +19,7 @@ _PLAIN = (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Identity, nn.Sequential, BasicB
 
 
 def is_plain_resnet(model: Any) -> bool:
-    if model.__class__ != ResNet or model.global_pool.pool_type != "avg":
+    if type(model).__name__ != "ResNet" or model.global_pool.pool_type != "avg":
         return False
     parts = [model.bn1, model.act1, model.layer1, model.layer2, model.layer3, model.layer4]
     layers = [layer for part in parts for layer in part.modules()]

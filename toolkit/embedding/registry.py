@@ -20,6 +20,7 @@ def load_encoder(name: str) -> Encoder:
     """A named encoder, `timm:NAME`, `open_clip:NAME/TAG`, `hf-hub:ORG/NAME`, or a folder.
 
     `NAME@FILE` is a named timm encoder with its weights in a file. Weights are fetched once.
+    A MoVL run is its adapted backbone, and `RUN@NAME` says where that backbone is now.
     """
     try:
         return _load(name)
@@ -52,6 +53,10 @@ def _load(name: str) -> Encoder:
         _check_config(config, rest)
         hub_file(rest, CLIP_WEIGHTS if config.name == CLIP_CONFIG else TIMM_WEIGHTS)
         return _from_folder(name, config.parent)
+    from toolkit.movl.adapted import run_as_encoder
+
+    if adapted := run_as_encoder(name):
+        return adapted
     if Path(name).is_dir():
         return _from_folder(LOCAL, Path(name))
     if name == LOCAL:

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from formats.dataset import DATA_FILES, Dataset, is_dataset
+from formats.dataset import DATA_FILES, Dataset, is_dataset, slide_folder
 from formats.errors import Refused
 from formats.recipe import Embedding, Precision, Recipe, Tiling, differences, settings
 from formats.records import Record
@@ -21,6 +21,9 @@ from toolkit.tiling.cut import cut_to_memory
 from toolkit.tiling.plan import Request
 from toolkit.tiling.slide_job import SlideJob, slide_jobs
 
+if TYPE_CHECKING:
+    from toolkit.embedding.encoder import Encoder
+
 log = logging.getLogger(__name__)
 
 
@@ -28,7 +31,7 @@ def embed(
     inputs: Sequence[Path],
     out: Path,
     *,
-    encoder: str = "resnet50-trunc",
+    encoder: "str | Encoder" = "resnet50-trunc",
     precision: Precision = "auto",
     device: str = "auto",
     weights: str | None = None,
@@ -49,7 +52,8 @@ def embed(
     from toolkit.embedding.engine import Engine
     from toolkit.embedding.registry import load_encoder
 
-    model, cores = load_encoder(encoder), workers or cpu_count()
+    model = load_encoder(encoder) if isinstance(encoder, str) else encoder
+    saw, cores = model.saw, workers or cpu_count()
     if weights not in (None, model.weights):
         raise Refused(
             f"{encoder} has the weights {model.weights:.12}, and {weights:.12} are needed. "
@@ -89,6 +93,9 @@ def embed(
                 assert dataset
                 outcome = Outcome(write(dataset.tiles(source), source.n_tiles, task))
             outcome.details.update(device=engine.device, precision=engine.precision)
+            tiled_in = dataset.path if dataset else out
+            if saw and saw(source.slide_id, tiled_in / slide_folder(source.slide_id)):
+                outcome.details["encoder_saw"] = 1
             return outcome
 
         return run_batch(

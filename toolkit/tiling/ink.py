@@ -42,11 +42,14 @@ def find_ink(blurred: Array, grain: Array, stained: Array, mpp: float) -> Array:
     black: Array = cv2.inRange(blurred, (0, 0, 0), (55, 55, 55))
     black |= cv2.inRange(hsv, (0, 0, 0), (180, 45, 130))
     black = without_specks(black, (BLOT_UM / mpp) ** 2)
-    ink = strokes(colour((70, 190), 30) | colour((190, 240), 130) | black)
-    red = strokes(colour((342, 370), 185))
+    blue, red = strokes(colour((190, 240), 130)), strokes(colour((342, 370), 185))
+    ink = strokes(colour((70, 190), 30) | black) | blue
+
+    # A pen that ran dry is as pale as a stain, so look for that only where a pen surely was.
+    if np.count_nonzero(blue) * mpp**2 > BLOT_UM**2:
+        ink |= strokes(parts_where(stained, colour((190, 230), 12), 255 * 0.6))
     if np.count_nonzero(red) * mpp**2 > BLOT_UM**2:
-        # Where a red pen ran dry it is as pale as eosin, but a little more orange.
-        pale = colour((342, 370), 12)
-        ink |= (pale & within(red, BLOT_UM / mpp)) | colour((344, 370), 145)
-        ink |= parts_where(stained, colour((340, 370), 12), 255 * 0.6)
+        ink |= (colour((342, 370), 12) & within(red, BLOT_UM / mpp)) | colour((344, 370), 145)
+        faded = parts_where(stained, colour((340, 370), 12), 255 * 0.6)
+        ink |= faded & ~wider_than(faded, WIDEST_STROKE_UM / mpp)
     return grown(ink, HALO_UM / mpp) if ink.any() else ink
