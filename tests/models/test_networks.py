@@ -138,7 +138,8 @@ def test_site_damping_shrinks_the_site_and_keeps_the_class():
     means = torch.stack([labels, sites // 2], dim=1).float()
     scaler = Scaler(2)
     scaler.fit((Slide(mean[None], torch.ones(1)) for mean in means), labels, sites, damping=3)
-    assert scaler(means).std(dim=0, correction=0).tolist() == pytest.approx([1, 0.5])
+    by_class, by_site = scaler(means).var(dim=0, correction=0).tolist()
+    assert (by_site / by_class, by_site + by_class) == pytest.approx((0.25, 2))
 
 
 def test_dropping_vectors_leaves_every_slide_a_prototype():

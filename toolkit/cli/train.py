@@ -58,6 +58,7 @@ def train_slide_model(
     seed: Seed = 0,
     preset: Preset = "default",
     k: Annotated[int | None, _model("Cluster features into this many prototypes.", "--k")] = None,
+    normalize: Annotated[bool, _model("L2-normalise features before that.", "--normalize")] = False,
     guided: Annotated[
         bool,
         _model("Add telling tiles to each bag, for small lesions. Needs features.", "--guided"),
@@ -65,6 +66,7 @@ def train_slide_model(
     guide: Annotated[Path | None, _model("The run that guided packed or merged bags.")] = None,
     epochs: Epochs = None,
     learning_rate: Annotated[float | None, _model("The peak learning rate.")] = None,
+    augment: Annotated[bool, _model("Train with noise, and with parts of each bag hidden.")] = True,
     site_damping: Annotated[
         float | None, _model("Turns down what tells sites apart. 0 is off.")
     ] = None,
@@ -87,7 +89,7 @@ def train_slide_model(
     assume_compatible: shared.AssumeCompatible = False,
     device: Device = "auto",
 ) -> None:
-    from toolkit.models.settings import INSTANCE_LOSS, REMIX, settings_for
+    from toolkit.models.settings import INSTANCE_LOSS, NO_AUGMENTATION, REMIX, settings_for
 
     settings = settings_for(
         str(context.info_name),
@@ -99,6 +101,7 @@ def train_slide_model(
         alpha=alpha,
         remix=REMIX if remix else None,
         instance_loss=INSTANCE_LOSS if instance_loss else None,
+        **{} if augment else NO_AUGMENTATION,
     )
     sources, protocol = _study(locals())
     from toolkit.models.train import train
@@ -109,6 +112,7 @@ def train_slide_model(
         settings=settings,
         protocol=protocol,
         k=k,
+        normalize=normalize,
         guided=guided,
         guide=guide,
         device=device,
@@ -210,7 +214,9 @@ def compare(
 
 def predict(
     run: Annotated[Path, typer.Argument(help="A run folder, or a packed run.")],
-    inputs: Annotated[list[Path], typer.Argument(help="Slides, tiles, features, bags or packs.")],
+    inputs: Annotated[
+        list[Path], typer.Argument(help="Slides, datasets, packs or, for MoVL, images.")
+    ],
     out: Annotated[Path, typer.Option(help="The CSV file to write.")],
     work: Annotated[
         Path | None, typer.Option(help="Keep features and bags here, and resume from them.")
@@ -229,9 +235,14 @@ def predict(
 ) -> None:
     """Classify new slides with a trained model, repeating the steps that it was trained on."""
     reading = shared.reading_from(locals())
-    from toolkit.models import predict as step
+    from toolkit.models.runs import read_model
 
-    result = step.predict(
+    if read_model(run).card.model == "movl":
+        from toolkit.movl.predict import predict as step
+    else:
+        from toolkit.models.predict import predict as step
+
+    result = step(
         run,
         inputs,
         out,

@@ -19,8 +19,10 @@ __all__ = [
     "LabelOptions",
     "Labels",
     "check_class_names",
+    "index_rows",
     "listed",
     "parse_label_map",
+    "patient_in_id",
     "read_labels",
     "spelling_key",
     "tcga_patient",
@@ -90,14 +92,16 @@ def read_labels(
     table, extra = _read_tables(path, options)
     find = _SlideFinder(slide_ids, to_id)
     by_patient = "slide" not in table.columns
-    rows = _index(path, table, "patient" if by_patient else "slide", str if by_patient else find)
-    known = {} if extra is None else _index(options.slide_table or path, extra, "slide", find)
+    rows = index_rows(
+        path, table, "patient" if by_patient else "slide", str if by_patient else find
+    )
+    known = {} if extra is None else index_rows(options.slide_table or path, extra, "slide", find)
 
     by_slide: dict[str, Label] = {}
     used: set[str] = set()
     for slide in slide_ids:
         about = known.get(slide, Label())
-        patient = about.patient or _patient_in_id(slide, options.patient_pattern)
+        patient = about.patient or patient_in_id(slide, options.patient_pattern)
         key = (patient or slide) if by_patient else slide
         row = rows.get(key, Label())
         used.add(key)
@@ -186,7 +190,7 @@ class _SlideFinder:
         return self._slides.get(bare, name)
 
 
-def _index(
+def index_rows(
     path: Path, table: pl.DataFrame, key: str, identify: Callable[[str], str]
 ) -> dict[str, Label]:
     """One record per slide or patient. Repeated rows must agree."""
@@ -205,7 +209,8 @@ def _index(
     return rows
 
 
-def _patient_in_id(slide: str, pattern: str | None) -> str | None:
+def patient_in_id(slide: str, pattern: str | None) -> str | None:
+    """The patient that `pattern`, or else a TCGA barcode, finds in an id."""
     if pattern is not None and (found := re.search(pattern, slide)):
         return found[1] if found.groups() else found[0]
     return tcga_patient(slide)

@@ -6,7 +6,7 @@ from formats.tensors import Array
 from toolkit.cohort.folds import Indices
 
 # Training slides are easier than new ones. These two keep the fit from trusting them fully.
-LABEL_SMOOTHING = 0.04
+LABEL_SMOOTHING = 0.02
 PULL_TO_IDENTITY = 1.0
 NEWTON_STEPS = 30
 

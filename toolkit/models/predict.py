@@ -18,6 +18,7 @@ from toolkit.models.batch import Slide
 from toolkit.models.classifier import Classifier
 from toolkit.models.compute import choose_device, torch_threads
 from toolkit.models.marks import seen_slides, slide_mark
+from toolkit.models.study import ENCODER_SAW
 from toolkit.replay import replay
 from toolkit.sharing.collection import Member
 from toolkit.slides.options import DEFAULT_READING, Reading
@@ -94,7 +95,7 @@ def _classify(classifier: Classifier, members: Sequence[Member], seen: set[int])
                 probabilities[at] = classifier.probabilities([Slide.from_tensors(tensors)])
                 if np.isnan(probabilities[at]).any():
                     raise SlideError("Its features are not finite. Embed or import it again.")
-                trained_on = slide_mark(tensors) in seen
+                trained_on = slide_mark(tensors) in seen or ENCODER_SAW in record.details
             except (SlideError, Refused) as error:
                 status, message = "failed", str(error)
                 log.warning(f"predict failed on {record.slide_id}: {message}")

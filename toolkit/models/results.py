@@ -56,7 +56,7 @@ def write_results(
     pieces = sorted((out / runs.FOLDS).glob("[!.]*.csv"))
     curves = pl.concat(pl.read_csv(piece.read_bytes()) for piece in pieces)
     write_csv(curves, out / runs.CURVES)
-    write_json(out / runs.COST, _cost(curves, [split.name for split in splits], device))
+    write_json(out / runs.COST, cost(curves, [split.name for split in splits], device))
 
     pooled = protocol.split_by == "site" or not study.cross_validated
     metrics = {
@@ -70,7 +70,7 @@ def write_results(
     return runs.read_metrics(out)
 
 
-def _cost(curves: pl.DataFrame, evaluated: list[str], device: torch.device) -> dict[str, object]:
+def cost(curves: pl.DataFrame, evaluated: list[str], device: torch.device) -> dict[str, object]:
     """Kept apart from the metrics, which the same seed repeats byte for byte."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     on_gpu = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None

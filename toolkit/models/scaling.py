@@ -45,7 +45,11 @@ class Scaler(nn.Module):
         self.centre.copy_(means.mean(dim=0))
         self.spread.copy_(spread.clamp(min=floor or 1.0))
         if damping and len(sites.unique()) > 1:
-            self._damp(_site_offsets(self(means), labels, sites), damping)
+            before = self(means)
+            self._damp(_site_offsets(before, labels, sites), damping)
+            # Training noise is sized for unit variance, so make up for what the damping took.
+            taken = (before.square().mean() - self(means).square().mean()).clamp(max=0.9)
+            self.spread.mul_((1 - taken).sqrt())
 
     def _damp(self, offsets: Tensor, damping: float) -> None:
         """Multiply by (I + damping · S)^(−1/2), where S is the covariance of the sites' offsets."""

@@ -12,6 +12,7 @@ Domain = Literal["none", "slide", "site"]
 
 # ReMix's and CLAM's published values, for the options that switch them on.
 REMIX, INSTANCE_LOSS = 0.5, 0.3
+NO_AUGMENTATION = {"noise": 0.0, "input_dropout": 0.0, "token_dropout": 0.0}
 
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Weight = Annotated[float, Meta(ge=0, le=1e6)]
@@ -22,7 +23,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     """The defaults are ProtoMixer's default preset."""
 
     network: Literal["mixer", "paper-mixer", "abmil", "linear"] = "mixer"
-    width: Width = 128
+    width: Width = 256
     blocks: Annotated[int, Meta(ge=0, le=64)] = 1
     token_width: Width = 64
     channel_width: Width = 64
@@ -32,18 +33,18 @@ class Settings(Struct, frozen=True, kw_only=True):
     #: How strongly to shrink the directions in which the training sites differ within a class.
     site_damping: Weight = 1.0
     #: The share of a slide's features, and of its vectors, hidden in each training step.
-    input_dropout: Share = 0.5
-    token_dropout: Share = 0.2
+    input_dropout: Share = 0.3
+    token_dropout: Share = 0.25
     #: The standard deviation of the noise that training adds to each standardised feature.
-    noise: Weight = 1.0
+    noise: Weight = 1.5
     #: A slide's weight in the loss is its class's size to the power of minus this.
     class_balance: Weight = 0.5
     calibrate: bool = True
 
     optimiser: Literal["adamw", "sgd"] = "adamw"
-    learning_rate: Annotated[float, Meta(gt=0, le=10)] = 2e-3
+    learning_rate: Annotated[float, Meta(gt=0, le=10)] = 4e-3
     weight_decay: Weight = 1.0
-    epochs: Positive = 20
+    epochs: Positive = 25
     batch_size: Positive = 64
 
     domain: Domain = "none"

@@ -22,6 +22,7 @@ from toolkit.sharing.collection import Collection, Member, open_collection
 log = logging.getLogger(__name__)
 
 FINAL = "final"
+ENCODER_SAW = "encoder_saw"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +134,17 @@ def check_twins(study: Study, marks: Sequence[int]) -> None:
     log.warning(f"{problem}, under other patients. Scores are too high unless you remove them.")
 
 
+def check_encoder_is_blind(study: Study) -> None:
+    """Refuse to score a patient whose label adapted the encoder."""
+    seen = [bool(member.record.details.get(ENCODER_SAW)) for member in study.cohort.members]
+    if leaked := _scored_with_patients_of(study, seen):
+        raise Refused(
+            f"The MoVL run behind these features was trained on the patients of {len(leaked)} "
+            f"slides that would be scored ({listed(leaked)}). Train MoVL on other patients, or "
+            "hold out only patients that it did not see with --test or --split-column."
+        )
+
+
 def check_guide_is_blind(study: Study, marks: Sequence[int], guide: ModelFile) -> None:
     """Refuse to score a patient whose label the guide has seen."""
     cohort, slides = study.cohort, seen_slides(guide)
@@ -140,11 +152,16 @@ def check_guide_is_blind(study: Study, marks: Sequence[int], guide: ModelFile) -
         mark in slides or patient_mark(str(row.patient)) in guide.patients
         for mark, row in zip(marks, cohort.rows, strict=True)
     ]
-    scored = np.unique(np.concatenate([split.test for split in study.splits]))
-    leaked = scored[np.isin(cohort.patients[scored], cohort.patients[seen])]
-    if len(leaked):
+    if leaked := _scored_with_patients_of(study, seen):
         raise Refused(
             f"The guide of these bags was trained on the patients of {len(leaked)} slides that "
-            f"would be scored ({listed(cohort.slide_ids[at] for at in leaked)}). Train on the "
+            f"would be scored ({listed(leaked)}). Train on the "
             "features with --guided, or hold out only other patients with --test or --split-column."
         )
+
+
+def _scored_with_patients_of(study: Study, seen: Sequence[bool]) -> list[str]:
+    cohort = study.cohort
+    scored = np.unique(np.concatenate([split.test for split in study.splits]))
+    leaked = scored[np.isin(cohort.patients[scored], cohort.patients[list(seen)])]
+    return [cohort.slide_ids[at] for at in leaked]

@@ -32,6 +32,7 @@ from toolkit.models.study import (
     FINAL,
     Sources,
     Study,
+    check_encoder_is_blind,
     check_guide_is_blind,
     check_twins,
     plan_study,
@@ -49,6 +50,7 @@ def train(
     settings: Settings | None = None,
     protocol: Protocol | None = None,
     k: int | None = None,
+    normalize: bool = False,
     guided: bool = False,
     guide: Path | None = None,
     device: str = "auto",
@@ -65,7 +67,8 @@ def train(
     check_ranges(protocol)
     chosen_device = choose_device(device)
     study = plan_study(sources, protocol)
-    recipe = _recipe(study, settings, k=k, guided=guided)
+    check_encoder_is_blind(study)
+    recipe = _recipe(study, settings, k=k, normalize=normalize, guided=guided)
     outside_guide = find_guide(study, guide)
     model = _MODEL_OF.get(settings.network, settings.network)
     card = Card(
@@ -74,7 +77,13 @@ def train(
         recipe=recipe,
         settings=msgspec.to_builtins(settings),
     )
-    identity = {"model": model, "k": recipe.clustering and recipe.clustering.k, "guided": guided}
+    made = recipe.clustering
+    identity: dict[str, object] = {
+        "model": model,
+        "k": made and made.k,
+        "normalize": made and made.normalize,
+    }
+    identity |= {"guided": guided or outside_guide is not None}
     identity |= asdict(settings) | asdict(protocol) | study.digests()
     runs.start_run(out, identity)
     if not runs.verify_run(out):
@@ -122,17 +131,21 @@ def _with_exemplars(inputs: Inputs, exemplars: Sequence[torch.Tensor] | None, in
     return inputs[index] if exemplars is None else inputs[index].with_exemplars(exemplars[index])
 
 
-def _recipe(study: Study, settings: Settings, *, k: int | None, guided: bool) -> Recipe:
+def _recipe(
+    study: Study, settings: Settings, *, k: int | None, normalize: bool, guided: bool
+) -> Recipe:
     """How the model's input is made. Refuses options that do not fit the input or each other."""
     recipe, paper = study.recipe, settings.network == "paper-mixer"
-    if recipe.clustering and (guided or k not in (None, recipe.clustering.k)):
-        raise Refused(
-            f"{'--guided' if guided else f'--k {k}'} needs every tile, and the input holds bags of "
-            f"{recipe.clustering.k} prototypes. Give the feature dataset instead."
-        )
-    if not recipe.clustering and (k is not None or guided or settings.network in _MODEL_OF):
-        clustering = default_clustering(settings)
-        recipe = replace(recipe, clustering=clustering if k is None else replace(clustering, k=k))
+    if made := recipe.clustering:
+        if guided or k not in (None, made.k) or normalize > made.normalize:
+            raise Refused(
+                f"--guided, --k and --normalize make bags from features, and the input already "
+                f"holds bags of {made.k} prototypes. Give the feature dataset instead."
+            )
+    elif k is not None or normalize or guided or settings.network in _MODEL_OF:
+        usual = default_clustering(settings)
+        size, normalize = usual.k if k is None else k, normalize or usual.normalize
+        recipe = replace(recipe, clustering=Clustering(k=size, normalize=normalize))
         validate(recipe)
     if paper and recipe.clustering and (guided or recipe.clustering.guide):
         raise Refused("The paper preset takes no exemplars. Use the default preset, or plain bags.")
