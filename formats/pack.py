@@ -13,7 +13,7 @@ from formats import tensors
 from formats.bag import Bag
 from formats.errors import Refused, SlideError
 from formats.files import parse_json, write_bytes
-from formats.recipe import Recipe
+from formats.recipe import ENCODER_SAW, Recipe
 from formats.records import Checksum, Count, Name, Record
 from formats.version import tag
 
@@ -23,7 +23,10 @@ Site = Annotated[str, Meta(pattern=r"^[^/\x00-\x1f]{1,100}$")]
 
 
 class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One slide. Its rows follow those of the entries before it. `site` overrides the pack's."""
+    """One slide. Its rows follow those of the entries before it. `site` overrides the pack's.
+
+    `encoder_saw` marks a slide whose labels shaped the encoder, so that it is never scored.
+    """
 
     slide_id: Name
     n_tiles: Count
@@ -33,6 +36,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     label: Name | None = None
     case_id: Name | None = None
     site: Name | None = None
+    encoder_saw: bool = False
 
 
 class Index(Struct, frozen=True, kw_only=True):
@@ -113,7 +117,7 @@ class Pack:
             slide_id=entry.slide_id,
             n_tiles=entry.n_tiles,
             source=entry.sha256,
-            details={**made_with},
+            details={**made_with, **({ENCODER_SAW: 1} if entry.encoder_saw else {})},
             label=entry.label,
             case_id=entry.case_id,
             site=entry.site or self.index.site,

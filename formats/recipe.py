@@ -16,6 +16,9 @@ Codec = Literal["jpeg", "png"]
 Colour = Literal["scanner", "srgb"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
+# The detail in a record that marks a slide whose labels shaped the encoder.
+ENCODER_SAW = "encoder_saw"
+
 
 class Tiling(Struct, frozen=True, kw_only=True):
     """How slides are cut. `jpeg` is quality 95 without chroma subsampling."""

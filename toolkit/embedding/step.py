@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from formats.dataset import DATA_FILES, Dataset, is_dataset, slide_folder
 from formats.errors import Refused
-from formats.recipe import Embedding, Precision, Recipe, Tiling, differences, settings
+from formats.recipe import ENCODER_SAW, Embedding, Precision, Recipe, Tiling, differences, settings
 from formats.records import Record
 from formats.shards import Tiles
 from formats.tensors import stream_features
@@ -95,7 +95,7 @@ def embed(
             outcome.details.update(device=engine.device, precision=engine.precision)
             tiled_in = dataset.path if dataset else out
             if saw and saw(source.slide_id, tiled_in / slide_folder(source.slide_id)):
-                outcome.details["encoder_saw"] = 1
+                outcome.details[ENCODER_SAW] = 1
             return outcome
 
         return run_batch(

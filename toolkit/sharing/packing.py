@@ -12,6 +12,7 @@ from formats.bag import Bag
 from formats.dataset import Dataset
 from formats.errors import Refused, SlideError
 from formats.pack import Entry, Index, bag_checksum, is_pack, write_pack
+from formats.recipe import ENCODER_SAW
 from formats.records import MADE_WITH, Record
 from toolkit.cohort.labels import Label, LabelOptions, listed, read_labels, tcga_patient
 from toolkit.cohort.predictions import write_csv
@@ -78,6 +79,7 @@ def pack(
             label=about.label,
             case_id=about.patient and alias("patient", about.patient),
             site=about.site if keep_sites else None,
+            encoder_saw=ENCODER_SAW in member.record.details,
         )
         packed[member.record.slide_id] = entry, bag
 

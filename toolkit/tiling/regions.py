@@ -43,28 +43,32 @@ def rasterise(path: Path, shape: tuple[int, ...], downsample: float, shift: Arra
     """The mask of a user's polygons: the inverse of `outline`."""
     mask = np.zeros(shape, np.uint8)
     try:
-        polygons = list(_polygons(json.loads(path.read_bytes())))
-        for rings in polygons:
-            points = [(np.array(ring, float)[:, :2] - shift) / downsample - 0.5 for ring in rings]
-            fixed = [np.rint(ring * (1 << _SUBPIXEL_BITS)).astype(np.int32) for ring in points]
-            cv2.fillPoly(mask, fixed, 1, shift=_SUBPIXEL_BITS)
+        shapes = list(polygons(json.loads(path.read_bytes())))
+        for rings in shapes:
+            fill(mask, rings, 1, downsample, shift)
     except (ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
         raise SlideError(
             f"{path} is not valid GeoJSON ({error!r}). Export the annotations from QuPath again."
         ) from error
-    if polygons and not mask.any():
+    if shapes and not mask.any():
         raise SlideError(f"{path} lies outside the slide. Give its points in level-0 pixels.")
     return mask.astype(bool)
 
 
-def _polygons(node: Any) -> Iterator[Any]:
+def fill(canvas: Array, rings: Any, value: int, downsample: float, shift: Array) -> None:
+    points = [(np.array(ring, float)[:, :2] - shift) / downsample - 0.5 for ring in rings]
+    fixed = [np.rint(ring * (1 << _SUBPIXEL_BITS)).astype(np.int32) for ring in points]
+    cv2.fillPoly(canvas, fixed, value, shift=_SUBPIXEL_BITS)
+
+
+def polygons(node: Any) -> Iterator[Any]:
     if isinstance(node, list):
         for child in node:
-            yield from _polygons(child)
+            yield from polygons(child)
     elif node["type"] == "Polygon":
         yield node["coordinates"]
     elif node["type"] == "MultiPolygon":
         yield from node["coordinates"]
     else:  # points and lines enclose nothing
         for key in ("features", "geometry", "geometries"):
-            yield from _polygons(node.get(key) or [])
+            yield from polygons(node.get(key) or [])

@@ -30,7 +30,7 @@ def slide_jobs(inputs: Sequence[Path], tiling: Tiling, reading: Reading) -> list
     check_slide_mpp(reading.slide_mpp)
     slides = discover(inputs)
     scales = read_mpp_table(reading.mpp_table) if reading.mpp_table else {}
-    outlines = _find_regions(reading.regions) if reading.regions else {}
+    outlines = find_regions(reading.regions) if reading.regions else {}
     for given, source in ((scales, reading.mpp_table), (outlines, reading.regions)):
         if source and not any(slide.slide_id in given for slide in slides):
             raise Refused(
@@ -58,7 +58,7 @@ def _same_fallback(slide_mpp: float | None, record: Record) -> bool:
     return record.details.get("mpp_source") != "option" or record.details["slide_mpp"] == slide_mpp
 
 
-def _find_regions(path: Path) -> dict[str, Path]:
+def find_regions(path: Path) -> dict[str, Path]:
     if not path.exists():
         raise Refused(
             f"{path} does not exist. Give --regions a folder of <slide_id>.geojson files."

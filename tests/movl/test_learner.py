@@ -1,0 +1,192 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from formats.errors import Refused
+from toolkit.demo.synthetic import draw_slide
+from toolkit.embedding.registry import load_encoder
+from toolkit.movl import backbone as backbone_module
+from toolkit.movl import learner as learner_module
+from toolkit.movl.backbone import Backbone
+from toolkit.movl.fit import schedule
+from toolkit.movl.learner import Examples, Learner
+from toolkit.movl.losses import joint
+from toolkit.movl.probe import Probe, check_matchable, matched_probe, text_probe
+from toolkit.movl.prompt import Prompt, build_prompt
+from toolkit.movl.run import published_learning_rate
+from toolkit.movl.settings import Settings
+
+CPU = torch.device("cpu")
+VIT = "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+SLIDE = draw_slide(896, 0, lesion=True)
+PIXELS = np.stack([SLIDE[at : at + 48, at : at + 48] for at in range(200, 600, 20)])
+LABELS = np.arange(len(PIXELS)) % 3
+
+
+def small(name, side):
+    return replace(load_encoder(name), size=(side, side))
+
+
+def gradients(encoder, precision, *, count=20, device=CPU, lots=0, **changes):
+    """The fast path's loss and gradients, and those of plain autograd in fp32."""
+    settings = Settings(prompt_size=7, init="random", **changes)
+    rows, mode = np.arange(count), encoder.interpolation
+    mean, std = (torch.tensor(v).view(3, 1, 1) for v in (encoder.mean, encoder.std))
+
+    def prepared(size):
+        images = torch.from_numpy(PIXELS[rows]).permute(0, 3, 1, 2) / 255
+        images = functional.interpolate(images, size, mode=mode, antialias=True).clamp(0, 1)
+        return (images - mean) / std
+
+    plain = encoder.module(prepared(encoder.size))
+    weight = 0.02 * torch.randn(3, plain.shape[1], generator=torch.Generator().manual_seed(0))
+    with Backbone(encoder, device, precision) as runner:
+        learner = Learner(runner, Probe(weight, torch.zeros(3)), settings)
+        loss = learner.backward(
+            "mix",
+            Examples(PIXELS.__getitem__, LABELS, plain.numpy()),
+            rows,
+            np.random.default_rng(lots),
+        )
+    fast = [loss, learner.prompt.values.grad.cpu(), learner.probe.weight.grad.cpu()]
+
+    prompt, weight = build_prompt(settings, encoder.size), weight.requires_grad_()
+    logits = (
+        encoder.module(
+            prompt.frame(prepared(prompt.image_size))
+            + prompt.pattern(np.random.default_rng(lots).random(2))
+        )
+        @ weight.T
+    )
+    loss = joint(logits, (plain @ weight.T).detach(), torch.from_numpy(LABELS[rows]), 1).mean()
+    return fast, [loss.item(), *torch.autograd.grad(loss, [prompt.values, weight])]
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "prompt", "count"),
+    [
+        ("resnet18", 64, "pad", 20),
+        ("resnet18", 45, "random-patch", 3),
+        ("resnet50", 64, "overlay", 2),
+        (VIT, 224, "pad", 2),
+    ],
+)
+def test_the_fast_gradient_agrees_with_plain_autograd(name, side, prompt, count):
+    encoder = small(name, side)
+    before = {key: tensor.clone() for key, tensor in encoder.module.state_dict().items()}
+    fast, plain = gradients(encoder, "fp32", prompt=prompt, count=count)
+    assert fast[0] == pytest.approx(plain[0], rel=1e-4)
+    for found, expected in zip(fast[1:], plain[1:], strict=True):
+        assert (found - expected).norm() < 0.01 * expected.norm()
+
+    fast, _ = gradients(encoder, "auto", prompt=prompt, count=count)
+    assert torch.cosine_similarity(fast[1], plain[1], 0) > 0.9
+    assert fast[1].norm() == pytest.approx(plain[1].norm(), rel=0.15)
+    assert torch.cosine_similarity(fast[2].flatten(), plain[2].flatten(), 0) > 0.995
+    assert all(torch.equal(t, before[key]) for key, t in encoder.module.state_dict().items())
+    assert all(weight.grad is None for weight in encoder.module.parameters())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_the_gradient_on_cuda_agrees_with_the_cpu(precision):
+    fast, plain = gradients(small("resnet18", 64), precision, device=torch.device("cuda", 0))
+    assert torch.cosine_similarity(fast[1], plain[1], 0) > 0.9
+
+
+def test_passing_images_backwards_by_lot_is_unbiased(monkeypatch, backbone):
+    encoder = load_encoder(backbone)
+    monkeypatch.setattr(Backbone, "skips_images", True)
+    monkeypatch.setattr(learner_module, "DOUBT", 2.0)  # about one image in three
+    draws = [gradients(encoder, "fp32", lots=seed) for seed in range(60)]
+    _, prompt, probe = draws[0][1]
+    errors = torch.stack([fast[1] - prompt for fast, _ in draws]) / prompt.norm()
+    assert errors.norm(dim=1).mean() > 0.8
+    assert errors.mean(0).norm() < 0.35
+    assert all(torch.allclose(fast[2], probe, atol=1e-4) for fast, _ in draws)
+
+
+def test_the_gradient_is_the_same_on_one_core_and_on_three(monkeypatch, backbone):
+    found = []
+    for cores in (1, 3):
+        monkeypatch.setattr(backbone_module, "cpu_count", lambda cores=cores: cores)
+        found.append(gradients(load_encoder(backbone), "auto")[0][1])
+    assert torch.equal(*found)
+
+
+@pytest.mark.parametrize(
+    ("kind", "count"),
+    [("pad", 69_840), ("overlay", 69_840), ("patch", 2700), ("random-patch", 2700)],
+)
+def test_a_prompt_has_only_its_own_pixels(kind, count):
+    prompt = Prompt(kind, 30, (224, 224))
+    assert [p.numel() for p in prompt.parameters()] == [count]
+    assert (prompt.values == 0.001).all()
+    images = torch.rand(2, 3, *prompt.image_size)
+    expected = torch.zeros(2, 3, 224, 224, dtype=torch.bool)
+    if count == 2700:
+        start = 0 if kind == "patch" else 97
+        expected[..., start : start + 30, start : start + 30] = True
+    else:
+        expected[:] = True
+        expected[..., 30:194, 30:194] = False
+    plain = functional.pad(images, [30] * 4) if kind == "pad" else images
+    assert torch.equal(prompt(images) != plain, expected)
+    upstream = torch.rand(2, 3, 224, 224)
+    prompt(images).backward(upstream)
+    assert torch.allclose(prompt.values.grad, upstream.sum(0)[expected[0]])
+
+
+def test_a_random_patch_reaches_every_corner_and_never_wraps():
+    prompt = Prompt("random-patch", 30, (224, 224))
+    assert prompt.pattern((0, 0.9999))[..., :30, 194:].all()
+    assert prompt.pattern((0.9999, 0))[..., 194:, :30].all()
+
+
+def test_a_prompt_that_leaves_no_image_is_refused():
+    with pytest.raises(Refused, match="at most 111"):
+        Prompt("pad", 112, (224, 224))
+
+
+def test_the_joint_loss_follows_its_formula():
+    prompted = torch.tensor([[0.5, 0.3, 0.2]] * 3).log()
+    plain = torch.tensor([[0.8, 0.1, 0.1], [0.4, 0.3, 0.3], [0.1, 0.2, 0.7]]).log()
+    terms = joint(prompted, plain, torch.zeros(3, dtype=torch.int64), 2) - np.log(2)
+    assert terms.tolist() == pytest.approx([0.6, 0, 0.4], abs=1e-6)
+
+
+def test_the_published_schedule_and_rates():
+    shares = [schedule(step, 110) for step in (0, 9, 10, 60, 109)]
+    assert shares == pytest.approx([0.1, 1, 1, 0.5, 0], abs=1e-3)
+    resnet, vit = load_encoder("resnet18"), load_encoder(VIT)
+    large = replace(vit, name="clip-vit-l14")
+    asked = [("mix", resnet), ("full", resnet), ("full", vit), ("mix", large), ("lp", large)]
+    assert [published_learning_rate(*pair) for pair in asked] == [0.01, 0.01, 1e-4, 0.1, 0.01]
+
+
+@torch.no_grad()
+def test_label_matching_gives_each_class_an_output_of_its_own():
+    head = torch.nn.Linear(5, 5, bias=False)
+    head.weight.copy_(torch.eye(5))
+    outputs, labels = [4, 4, 1, 4, 4, 4, 2], [0, 0, 0, 1, 1, 1, 1]
+    training = [(torch.eye(5)[outputs], torch.tensor(labels))]
+    assert matched_probe(head, "frequency", training, 2, 0).weight.argmax(1).tolist() == [1, 4]
+    drawn = [matched_probe(head, "random", [], 5, seed).weight.argmax(1) for seed in (0, 1)]
+    assert sorted(drawn[0].tolist()) == list(range(5))
+    assert not torch.equal(*drawn)
+
+
+def test_text_matching_scores_the_published_phrase(backbone):
+    vectors = {"This is a photo of a red cell": [3.0, 0], "This is a photo of a platelet": [0, 2.0]}
+    encoder = replace(load_encoder(backbone), text=lambda p: torch.tensor([vectors[x] for x in p]))
+    probe = text_probe(encoder, ["red_cell", "1"], {"1": "platelet"})
+    assert probe(torch.tensor([[3.0, 4.0]])).tolist() == [pytest.approx([60, 80])]
+    with pytest.raises(Refused, match="--class-text '1="):
+        check_matchable(encoder, ["red_cell", "1"], {})
+    with pytest.raises(Refused, match="names 'blue'"):
+        check_matchable(encoder, ["red"], {"blue": "sky"})
+    with pytest.raises(Refused, match="has neither"):
+        check_matchable(replace(encoder, text=None, head=None), ["red"], {})

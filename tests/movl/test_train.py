@@ -1,0 +1,151 @@
+import json
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+
+from formats.errors import Refused
+from tests.movl.pictures import class_folders
+from tests.support import toolkit
+from toolkit.embedding.registry import load_encoder
+from toolkit.models import runs
+from toolkit.movl import fit, run
+from toolkit.movl.backbone import Backbone
+from toolkit.movl.data.study import Source
+from toolkit.movl.learner import Learner
+from toolkit.movl.predict import predict
+from toolkit.movl.train import train
+
+
+def probabilities(table):
+    return table.sort("image_id").select("^p_.*$").to_numpy()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"strategy": "mix"},
+        {"strategy": "mix", "prompt": "random-patch", "loss": "ce", "init": "random"},
+        {"strategy": "lp"},
+        {"strategy": "vp"},
+        {"strategy": "vp", "matching": "random", "loss": "ce", "prompt": "patch"},
+        {"strategy": "lp-vp", "prompt": "overlay"},
+        {"strategy": "lp-mix"},
+        {"strategy": "full"},
+    ],
+    ids=lambda changes: "-".join(changes.values()),
+)
+def test_every_strategy_trains_its_own_parts(tmp_path, monkeypatch, colours, settings, changes):
+    chosen, out = settings(**changes), tmp_path / "run"
+    encoder = load_encoder(chosen.backbone)
+    before = {name: tensor.clone() for name, tensor in encoder.module.state_dict().items()}
+    monkeypatch.setattr(run, "load_encoder", lambda name: encoder)
+    metrics = train(Source(images=colours), out, settings=chosen)
+
+    assert all(torch.equal(t, before[name]) for name, t in encoder.module.state_dict().items())
+    model, curve = runs.read_model(out), pl.read_csv(out / runs.CURVES)
+    parts = {name.split(".")[0] for name in model.weights} - {"seen", "probe"}
+    assert parts == {"lp": set(), "full": {"backbone"}}.get(chosen.strategy, {"prompt"})
+    assert model.card.recipe.embedding.weights == encoder.weights
+    assert curve["phase"].unique(maintain_order=True).to_list() == chosen.strategy.split("-")
+    assert curve["loss"][-1] < curve["loss"][0]
+    if chosen.prompted:
+        assert model.weights["prompt.values"].std() > 0.005
+    if chosen.strategy == "vp":
+        head = encoder.head.weight.tolist()
+        assert all(row in head for row in model.weights["probe.weight"].tolist())
+    else:
+        assert metrics["accuracy"]["mean"] > 0.9
+    assert not runs.verify_run(out)
+    assert not (out / runs.FOLDS).exists()
+
+    runs.pack_run(out, packed := tmp_path / "packed")
+    again = predict(packed, [colours / "test"], tmp_path / "p.csv", encoder=chosen.backbone).table
+    scored = probabilities(pl.read_csv(out / runs.PREDICTIONS))
+    assert np.allclose(probabilities(again), scored, atol=0.02)
+
+
+def test_lp_vp_leaves_the_probe_as_lp_made_it(tmp_path, colours, settings):
+    for strategy, epochs in (("lp", 1), ("lp-vp", 2)):
+        chosen = settings(strategy=strategy, epochs=epochs)
+        train(Source(images=colours), tmp_path / strategy, settings=chosen)
+    alone, followed = (runs.read_model(tmp_path / name).weights for name in ("lp", "lp-vp"))
+    assert np.array_equal(alone["probe.weight"], followed["probe.weight"])
+
+
+def test_lp_passes_each_image_through_the_backbone_once(tmp_path, monkeypatch, colours, settings):
+    counts, call = [], Backbone.__call__
+
+    def counted(self, images, pattern=None):
+        counts.append(len(images) * bool(images.any()))  # the warm-up is all zeros
+        return call(self, images, pattern)
+
+    monkeypatch.setattr(Backbone, "__call__", counted)
+    train(Source(images=colours), tmp_path, settings=settings(strategy="lp", epochs=7))
+    assert sum(counts) == 60
+
+
+def test_validation_picks_the_epoch_and_the_test_is_scored_once(tmp_path, monkeypatch, settings):
+    folder = class_folders(tmp_path / "in", {"train": 8, "val": 2, "test": 3})
+    states, score = [], Learner.probabilities
+
+    def best_in_the_second_epoch(self, phase, data, rows):
+        states.append((len(rows), self.probe.weight.detach().numpy().copy()))
+        if len(rows) == 9:
+            return score(self, phase, data, rows)
+        return np.eye(3)[(data.labels[rows] + (len(states) != 2)) % 3]
+
+    monkeypatch.setattr(Learner, "probabilities", best_in_the_second_epoch)
+    metrics = train(Source(images=folder), tmp_path / "run", settings=settings())
+    assert ([size for size, _ in states], metrics["best_epoch"]) == ([6, 6, 6, 6, 9], 2)
+    kept = runs.read_model(tmp_path / "run").weights["probe.weight"]
+    assert [np.array_equal(kept, state) for _, state in states] == [0, 1, 0, 0, 1]
+
+
+@pytest.mark.parametrize(("strategy", "steps"), [("lp-mix", 13), ("lp-mix", 10), ("full", 7)])
+def test_a_killed_run_resumes_exactly(tmp_path, monkeypatch, colours, settings, strategy, steps):
+    source, chosen = Source(images=colours), settings(strategy=strategy, prompt="random-patch")
+    train(source, tmp_path / "whole", settings=chosen)
+    calls, backward = [], Learner.backward
+
+    def dying(*arguments):
+        calls.append(None)
+        if len(calls) == steps + 1:
+            raise KeyboardInterrupt
+        return backward(*arguments)
+
+    monkeypatch.setattr(Learner, "backward", dying)
+    monkeypatch.setattr(fit, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        train(source, tmp_path / "killed", settings=chosen)
+    with pytest.raises(Refused, match="seed: 0"):
+        train(source, tmp_path / "killed", settings=settings(seed=1))
+    for _ in range(2):
+        train(source, tmp_path / "killed", settings=chosen)
+    assert len(calls) == 20 + 1
+    for name in (runs.MODEL, runs.METRICS, runs.PREDICTIONS):
+        assert (tmp_path / "killed" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+
+
+def test_settings_that_cannot_work_are_refused(tmp_path, colours, settings):
+    for cause, changes in {
+        "two phases": {"strategy": "lp-mix", "epochs": 1},
+        "serves --strategy vp": {"class_text": {"red": "rose"}},
+        "reads no text": {"class_text": {"red": "rose"}, "strategy": "vp"},
+        "does not fit": {"prompt_size": 16},
+        "out of range": {"learning_rate": -1.0},
+    }.items():
+        with pytest.raises(Refused, match=cause):
+            train(Source(images=colours), tmp_path / "run", settings=settings(**changes))
+    assert not (tmp_path / "run").exists()
+
+
+def test_clip_matches_colours_to_their_phrases(tmp_path):
+    folder = class_folders(tmp_path / "in", {"train": 1, "val": 1, "test": 1})
+    phrases = [f"--class-text={name}={name} carpet" for name in ("red", "green", "blue")]
+    options = "--backbone clip-vit-b32 --strategy vp --epochs 1 --loss ce".split()  # noqa: SIM905
+    done = toolkit("train", "movl", folder, "--out", tmp_path / "run", *options, *phrases)
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    assert json.loads((tmp_path / "run" / runs.METRICS).read_text())["accuracy"]["mean"] == 1
+    assert 280_000 < (tmp_path / "run" / runs.MODEL).stat().st_size < 320_000

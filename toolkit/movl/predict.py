@@ -1,0 +1,161 @@
+"""The `predict` step for MoVL runs: a row for each image, and for each tile of a slide."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import polars as pl
+import torch
+from msgspec.structs import replace
+
+from formats.dataset import Dataset, is_dataset
+from formats.errors import Refused, SlideError
+from formats.recipe import Recipe, Tiling, join
+from formats.records import Record
+from formats.tensors import Array
+from toolkit.cohort.predictions import check_writable, prediction_columns, write_csv
+from toolkit.embedding.step import embed
+from toolkit.models.compute import choose_device
+from toolkit.models.predict import Predictions
+from toolkit.movl.adapted import Adapted, load_adapted
+from toolkit.movl.backbone import Backbone
+from toolkit.movl.data.images import Images
+from toolkit.movl.data.inputs import sort_inputs
+from toolkit.movl.data.pixels import to_8_bits
+from toolkit.movl.data.tables import tile_id
+from toolkit.slides.options import DEFAULT_READING, Reading
+
+log = logging.getLogger(__name__)
+
+_ORDER = ("^image_id$", "^slide_id$", "^x$", "^y$", "^status$", "^predicted$", "^p_(?s:.*)$")
+
+
+def predict(
+    run: Path,
+    inputs: Sequence[Path],
+    out: Path,
+    *,
+    reading: Reading = DEFAULT_READING,
+    encoder: str | None = None,
+    device: str = "auto",
+    assume_compatible: bool = False,
+    work: Path | None = None,
+) -> Predictions:
+    """Classify images, MedMNIST files, slides, tiles or the run's own features into a table.
+
+    `encoder` says where the run's backbone is now. Slides and tiles are embedded in a temporary
+    folder or, to keep their features and to resume, in `work`.
+    """
+    check_writable(out)
+    found = sort_inputs(inputs, reading, out.parent)
+    adapted = load_adapted(run, encoder)
+    tables = [_classify_images(adapted, images, device) for images in found.images]
+    earlier: set[str] = set()
+    temporary = nullcontext(work) if work else TemporaryDirectory(prefix=".predict", dir=out.parent)
+    with temporary as scratch:
+        sources = [[path] for path in found.datasets] + ([found.slides] if found.slides else [])
+        for number, source in enumerate(sources):
+            features = _features(adapted, source, Path(scratch, str(number)), reading, device)
+            tables += [_classify_tiles(adapted, features, r) for r in features.records.values()]
+        for path in found.datasets:
+            earlier |= {name for name, r in Dataset(path).records.items() if r.status == "failed"}
+    table = pl.concat(tables, how="diagonal")
+    table = table.select(*_ORDER, pl.exclude(*_ORDER, "message"), "message")
+    write_csv(table, out)
+
+    log.info(f"predict: {(table['status'] == 'ok').sum():,} images or tiles are in {out}")
+    failed = table.filter(status="failed")["image_id"]
+    return Predictions(table, [name for name in failed if name not in earlier])
+
+
+def _classify_images(adapted: Adapted, images: Images, device: str) -> pl.DataFrame:
+    problems: dict[int, str] = {}
+
+    def read(at: int) -> Array:
+        try:
+            return to_8_bits(images.read(at), adapted.white)
+        except SlideError as error:
+            log.warning(f"predict failed on {images.ids[at]}: {error}")
+            problems[at] = str(error)
+            return np.zeros((1, 1, 3), np.uint8)
+
+    rows, chosen = np.arange(len(images.ids)), choose_device(device)
+    precision = "fp32" if adapted.settings.precision == "fp32" else "auto"
+    with Backbone(adapted.backbone, chosen, precision) as runner:
+        features = runner.features(read, rows, adapted.prompt)
+        probabilities = np.concatenate([adapted.probe.probabilities(f.cpu()) for f in features])
+    probabilities[list(problems)] = np.nan
+    columns = {
+        "image_id": images.ids,
+        "status": ["failed" if at in problems else "ok" for at in rows],
+        "message": [problems.get(at) for at in rows],
+    }
+    about = pl.DataFrame(columns, schema=dict.fromkeys(columns, pl.String))
+    return about.hstack(prediction_columns(adapted.model.card.classes, probabilities))
+
+
+def _features(
+    adapted: Adapted, source: Sequence[Path], out: Path, reading: Reading, device: str
+) -> Dataset:
+    """The run's features of some slides, or of one dataset."""
+    tiling, encoder = adapted.model.card.recipe.tiling, adapted.encoder()
+    precision = "fp32" if adapted.settings.precision == "fp32" else "auto"
+    if not is_dataset(source[0]):
+        if tiling is None:
+            tiling = Tiling()
+            log.warning(
+                f"The run learnt from images of unknown scale. Slides are cut into tiles of "
+                f"{tiling.size} pixels at {tiling.mpp} mpp; for other tiles, run `toolkit tile`."
+            )
+        everywhere = replace(tiling, max_tiles=None)
+        embed(
+            source,
+            out,
+            encoder=encoder,
+            precision=precision,
+            device=device,
+            tiling=everywhere,
+            reading=reading,
+        )
+        return Dataset(out)
+    dataset = Dataset(source[0]).require("tiles", "features")
+    if tiling:
+        join(
+            {
+                "the run": Recipe(tiling=tiling),
+                str(dataset.path): Recipe(tiling=dataset.recipe.tiling),
+            }
+        )
+    if dataset.kind == "tiles":
+        embed(source, out, encoder=encoder, precision=precision, device=device)
+        return Dataset(out)
+    if not dataset.recipe.embedding or dataset.recipe.embedding.weights != encoder.weights:
+        raise Refused(f"{dataset.path} was not embedded with this run. Give its tiles or slides.")
+    return dataset
+
+
+def _classify_tiles(adapted: Adapted, features: Dataset, slide: Record) -> pl.DataFrame:
+    """A row for each tile, or one row that says why there are none."""
+    name, status, message = slide.slide_id, slide.status, slide.message
+    ids, coords = [name], pl.DataFrame([[None, None]], {"x": pl.Int64, "y": pl.Int64}, orient="row")
+    probabilities = np.full((1, len(adapted.model.card.classes)), np.nan)
+    if status == "ok":
+        try:
+            tensors = features.tensors(slide)
+        except SlideError as error:
+            status, message = "failed", str(error)
+            log.warning(f"predict failed on {name}: {message}")
+        else:
+            probabilities = adapted.probe.probabilities(torch.tensor(tensors["features"]))
+            coords = pl.DataFrame(tensors["coords"], coords.schema, orient="row")
+            ids, message = [tile_id(name, x, y) for x, y in coords.iter_rows()], ""
+    about = coords.with_columns(
+        image_id=pl.Series(ids),
+        slide_id=pl.lit(name),
+        status=pl.lit(status),
+        message=pl.lit(message or None, pl.String),
+    )
+    return about.hstack(prediction_columns(adapted.model.card.classes, probabilities))
