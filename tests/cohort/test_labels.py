@@ -55,6 +55,12 @@ def test_the_patient_comes_from_a_tcga_barcode(join):
         assert join(text, [BARCODE]).by_slide[BARCODE] == Label("x", "TCGA-B3-4103")
 
 
+def test_a_case_column_that_repeats_the_slide_does_not_split_a_patient(join):
+    text = f"slide_id,case_id,label\n{BARCODE},{BARCODE},x\np7_a,p7_a,x\n"
+    assert join(text, [BARCODE]).by_slide[BARCODE].patient == "TCGA-B3-4103"
+    assert join(text, ["p7_a"], patient_pattern="(.*)_").by_slide["p7_a"].patient == "p7"
+
+
 def test_classes_are_renamed_and_dropped(join):
     text = "slide_id,label\na,1.0\nb,1\nc,2\n"
     found = join(text, ["a", "b", "c"], label_map=parse_label_map(["1=tumour", "2="]))

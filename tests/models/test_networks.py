@@ -10,6 +10,7 @@ from toolkit.models import fit as fitting
 from toolkit.models.adversary import Adversary, reversal_strength
 from toolkit.models.augment import drop_vectors, remix
 from toolkit.models.batch import Batch, Slide
+from toolkit.models.calibration import fit_calibration
 from toolkit.models.classifier import Classifier
 from toolkit.models.fit import Trainer, TrainingSet, fit
 from toolkit.models.optimiser import Optimiser
@@ -140,6 +141,14 @@ def test_site_damping_shrinks_the_site_and_keeps_the_class():
     scaler.fit((Slide(mean[None], torch.ones(1)) for mean in means), labels, sites, damping=3)
     by_class, by_site = scaler(means).var(dim=0, correction=0).tolist()
     assert (by_site / by_class, by_site + by_class) == pytest.approx((0.25, 2))
+
+
+def test_calibration_recovers_a_known_factor_and_offset():
+    rng = np.random.default_rng(0)
+    true = rng.normal(size=(20_000, 3))
+    labels = (true + rng.gumbel(size=true.shape)).argmax(axis=1)
+    factor, offsets = fit_calibration((true - [1, 0, -1]) / 3, labels, np.ones(len(labels)))
+    assert [factor, *offsets] == pytest.approx([3, 1, 0, -1], abs=0.2)
 
 
 def test_dropping_vectors_leaves_every_slide_a_prototype():

@@ -66,6 +66,10 @@ class Cohort:
 
     def __add__(self, other: "Cohort") -> "Cohort":
         left_out = {cause: ids + other.left_out[cause] for cause, ids in self.left_out.items()}
+        # One table may label both, and then each side saw the other's rows as spare.
+        used = {*self.slide_ids, *other.slide_ids, *(row.patient for row in self.rows + other.rows)}
+        spare = dict.fromkeys(left_out["labels_without_slide"])
+        left_out["labels_without_slide"] = [name for name in spare if name not in used]
         return Cohort(self.members + other.members, self.rows + other.rows, left_out)
 
 

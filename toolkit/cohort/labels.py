@@ -84,8 +84,8 @@ def read_labels(
 ) -> Labels:
     """Give each of `slide_ids` its label, patient and site from the table at `path`.
 
-    The table has a row per slide, or a row per patient. A slide's patient comes from the table,
-    `options.slide_table`, `options.patient_pattern` or its TCGA barcode, in that order. `to_id`
+    The table has a row per slide, or a row per patient. A slide's patient comes from
+    `options.patient_pattern`, the table, `options.slide_table` or its TCGA barcode. `to_id`
     turns a file name in the table into an id. What stays unmatched is logged and returned.
     """
     options = options or LabelOptions()
@@ -106,7 +106,9 @@ def read_labels(
         row = rows.get(key, Label())
         used.add(key)
         if label := options.label_map.get(row.label or "", row.label):
-            patient = row.patient or patient
+            if row.patient and not (options.patient_pattern and patient):
+                # Some tables repeat the slide's whole barcode as its case.
+                patient = tcga_patient(row.patient) or row.patient
             by_slide[slide] = Label(
                 label, patient, row.site or about.site, row.split or about.split
             )
