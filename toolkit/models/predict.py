@@ -12,13 +12,13 @@ import polars as pl
 
 from formats.dataset import Dataset, is_dataset
 from formats.errors import Refused, SlideError
+from formats.recipe import ENCODER_SAW
 from toolkit.cohort.predictions import check_writable, prediction_columns, write_csv
 from toolkit.models import runs
 from toolkit.models.batch import Slide
 from toolkit.models.classifier import Classifier
 from toolkit.models.compute import choose_device, torch_threads
 from toolkit.models.marks import seen_slides, slide_mark
-from toolkit.models.study import ENCODER_SAW
 from toolkit.replay import replay
 from toolkit.sharing.collection import Member
 from toolkit.slides.options import DEFAULT_READING, Reading

@@ -10,7 +10,7 @@ import numpy as np
 
 from formats.errors import Refused, SlideError
 from formats.files import digest
-from formats.recipe import Recipe, join
+from formats.recipe import ENCODER_SAW, Recipe, join
 from formats.tensors import Tensors
 from toolkit.cohort.cohort import Cohort, external_splits, label_slides, plan_splits
 from toolkit.cohort.folds import Protocol, Split
@@ -22,7 +22,6 @@ from toolkit.sharing.collection import Collection, Member, open_collection
 log = logging.getLogger(__name__)
 
 FINAL = "final"
-ENCODER_SAW = "encoder_saw"
 
 
 @dataclass(frozen=True, kw_only=True)
