@@ -2,7 +2,8 @@
 
     python -m benchmarks.movl_compare [blood] [pcam] [clip] [prompts]
 
-Each run has 1,024 training, 256 validation and 1,024 test images. Finished runs are kept.
+Each run has 1,024 training, 256 validation and 1,024 test images, and with CLIP half of each.
+Finished runs are kept.
 """
 
 import sys
@@ -18,9 +19,11 @@ from toolkit.movl.data.study import Source
 from toolkit.movl.settings import Settings
 from toolkit.movl.train import train
 
+Sizes = dict[str, int]
+
 SIZES = {"train": 1024, "val": 256, "test": 1024}
-BUDGET: dict[str, Any] = {"epochs": 4, "batch_size": 32}
-CLIP = {"backbone": "clip-vit-b32", "epochs": 2}
+BUDGET: dict[str, Any] = {"epochs": 2, "batch_size": 32}
+CLIP = {"backbone": "clip-vit-b32"}
 LP, MIX = {"strategy": "lp"}, {"strategy": "mix"}
 GROUPS: dict[str, list[tuple[str, dict[str, Any]]]] = {
     "blood": [
@@ -40,31 +43,32 @@ GROUPS: dict[str, list[tuple[str, dict[str, Any]]]] = {
 }
 
 
-def blood() -> dict[str, Any]:
+def blood(sizes: Sizes) -> dict[str, Any]:
     whole, arrays = np.load(data_folder() / "blood28.npz"), {}
-    for split, size in SIZES.items():
+    for split, size in sizes.items():
         rows = np.random.default_rng(0).permutation(len(whole[f"{split}_labels"]))[:size]
         arrays |= {f"{split}_{x}": whole[f"{split}_{x}"][rows] for x in ("images", "labels")}
     return arrays
 
 
-def pcam() -> dict[str, Any]:
+def pcam(sizes: Sizes) -> dict[str, Any]:
     """Validation images are drawn from the training folder, as `train movl` would."""
     files = {}
     for folder in ("train", "test"):
         found = sorted((data_folder() / "pcam" / folder).glob("*/*.jpg"))
         files[folder] = [found[at] for at in np.random.default_rng(0).permutation(len(found))]
     files["val"], arrays = files["train"][SIZES["train"] :], {}
-    for split, size in SIZES.items():
+    for split, size in sizes.items():
         arrays[f"{split}_images"] = np.stack([Image.open(file) for file in files[split][:size]])
         arrays[f"{split}_labels"] = [file.parent.name == "tumour" for file in files[split][:size]]
     return arrays
 
 
-def subset(name: str) -> Path:
-    if not (path := SCRATCH / f"movl-{name}.npz").exists():
+def subset(name: str, divisor: int) -> Path:
+    sizes = {split: size // divisor for split, size in SIZES.items()}
+    if not (path := SCRATCH / f"movl-{name}-{divisor}.npz").exists():
         with atomic(path) as temporary, temporary.open("wb") as file:
-            np.savez(file, **{"blood": blood, "pcam": pcam}[name]())
+            np.savez(file, **{"blood": blood, "pcam": pcam}[name](sizes))
     return path
 
 
@@ -73,7 +77,8 @@ def main() -> None:
     for data, changes in (run for group in sys.argv[1:] or GROUPS for run in GROUPS[group]):
         name = "-".join(map(str, ["movl", data, *changes.values()]))
         settings = Settings(**BUDGET | changes)
-        metrics = train(Source(images=subset(data)), SCRATCH / name, settings=settings)
+        images = subset(data, 2 if "backbone" in changes else 1)
+        metrics = train(Source(images=images), SCRATCH / name, settings=settings)
         accuracy, (low, high) = metrics["accuracy"]["mean"], metrics["accuracy"]["ci95"]
         shown = ", ".join(f"{key} {value}" for key, value in changes.items())
         figures = f"{100 * accuracy:.1f} ({100 * low:.1f} to {100 * high:.1f})"

@@ -3,9 +3,20 @@ import timm
 import torch
 from timm.models._hub import save_for_hf
 
+from formats.recipe import Tiling
 from tests.movl.pictures import class_folders
 from tests.support import slide
+from toolkit.models.compute import torch_threads
 from toolkit.movl.settings import Settings
+from toolkit.tiling.step import tile
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """On a busy machine, threads that share such small operations only wait for each other."""
+    monkeypatch.setattr("toolkit.movl.backbone.cpu_count", lambda: 1)
+    with torch_threads(1):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -37,9 +48,6 @@ def colours(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiled(tmp_path_factory):
     """Four synthetic slides, and their tile dataset."""
-    from formats.recipe import Tiling
-    from toolkit.tiling.step import tile
-
     folder = tmp_path_factory.mktemp("tiled")
     (folder / "slides").mkdir()
     for number in range(4):

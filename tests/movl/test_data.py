@@ -187,7 +187,7 @@ def test_medmnist_files(tmp_path, plan):
 
 
 def test_annotations_label_the_tiles_that_they_cover(tmp_path):
-    shapes = [box("Tumor", 80, 160), box("Stroma", 0, 500, (240, 320)), box("Ignore*", 320, 400)]
+    shapes = [box("Tumor", 80, 160), box("Stroma", 0, 500, (220, 340)), box("Ignore*", 320, 400)]
     shapes += [box("Region*", 0, 800), box(None, 640, 720)]
     (path := tmp_path / "s.geojson").write_text(json.dumps(shapes))
     details = {"extent": 80, "width": 2000, "height": 500, "bounds_x": 1000, "bounds_y": 0}

@@ -84,7 +84,7 @@ def test_the_fast_gradient_agrees_with_plain_autograd(name, side, prompt, count)
 
     fast, _ = gradients(encoder, "auto", prompt=prompt, count=count)
     assert torch.cosine_similarity(fast[1], plain[1], 0) > 0.9
-    assert fast[1].norm() == pytest.approx(plain[1].norm(), rel=0.15)
+    assert 0.85 < fast[1].norm() / plain[1].norm() < 1.15
     assert torch.cosine_similarity(fast[2].flatten(), plain[2].flatten(), 0) > 0.995
     assert all(torch.equal(t, before[key]) for key, t in encoder.module.state_dict().items())
     assert all(weight.grad is None for weight in encoder.module.parameters())

@@ -25,6 +25,9 @@ from toolkit.movl.adapted import load_adapted
 from toolkit.movl.data.study import Source
 from toolkit.movl.predict import predict
 from toolkit.movl.train import train
+from toolkit.prototypes.step import cluster
+from toolkit.sharing.merging import merge
+from toolkit.sharing.packing import pack
 from toolkit.tiling.step import tile
 
 
@@ -128,3 +131,10 @@ def test_train_scores_no_slide_that_movl_saw(tmp_path, features, tested):
     else:
         with pytest.raises(Refused, match=f"(?s)MoVL.*{tested}|{tested}.*MoVL"):
             slide_models.train(sources, tmp_path / "run", k=2, **chosen)
+
+
+def test_the_mark_survives_packing_and_merging(tmp_path, features):
+    cluster(features, tmp_path / "bags", k=2)
+    pack(tmp_path / "bags", tmp_path / "pack", site="here", keep_ids=True)
+    merge([tmp_path / "pack"], tmp_path / "merged")
+    assert manifest(tmp_path / "merged")["encoder_saw"].to_list() == [1, 1, None, None]
