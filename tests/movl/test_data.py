@@ -116,6 +116,15 @@ def test_a_lesion_stays_on_one_side(tmp_path, plan):
     assert all(len(parts) == 3 for parts in parts_by(study, "label").values())
 
 
+def test_a_pattern_finds_the_patients_in_class_folders(tmp_path, plan):
+    for seed in range(48):
+        save(tmp_path / f"in/{'ab'[seed % 2]}/case{seed // 4}/{seed}.png", picture("red", seed))
+    study = plan(tmp_path / "in", label_options=LabelOptions(patient_pattern=r"case\d+"))
+    assert list(map(len, parts_by(study, "patient").values())) == [1] * 12
+    with pytest.raises(Refused, match="finds no patient"):
+        plan(tmp_path / "in", label_options=LabelOptions(patient_pattern=r"case\d\d"))
+
+
 def test_ham10000_is_split_by_lesion(tmp_path, plan, data):
     table = data / "tables" / "HAM10000_metadata.csv"
     for seed, name in enumerate(pl.read_csv(table).sort("lesion_id")["image_id"][:300]):

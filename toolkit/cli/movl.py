@@ -83,7 +83,7 @@ def movl(
     ] = "auto",
 ) -> None:
     """Adapt a frozen backbone to labelled images, with a visual prompt and a linear probe."""
-    options = locals() | {"class_text": _phrases(class_text or [])}
+    options: dict[str, Any] = locals() | {"class_text": _phrases(class_text or [])}
     from toolkit.cohort.labels import LabelOptions
     from toolkit.movl.data.study import Source
     from toolkit.movl.settings import Settings

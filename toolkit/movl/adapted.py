@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from formats.errors import Refused
+from formats.recipe import Precision
+from formats.tensors import Array
 from toolkit.embedding.encoder import Encoder, Normalise
 from toolkit.embedding.registry import LOCAL, load_encoder
 from toolkit.models.runs import ModelFile, is_run, read_model
@@ -29,6 +31,11 @@ class Adapted:
     prompt: Prompt | None
     probe: Probe
     white: int
+
+    @property
+    def precision(self) -> Precision:
+        """A run that asked for fp32 keeps to it. Others take what this machine does best."""
+        return "fp32" if self.settings.precision == "fp32" else "auto"
 
     def encoder(self) -> Encoder:
         """The backbone as the run changed it. A probe alone changes nothing."""
@@ -64,12 +71,28 @@ def load_adapted(run: Path, backbone: str | None = None) -> Adapted:
     settings = msgspec.convert(card.settings, Settings)
     if settings.strategy == "full":
         module, head = copy.deepcopy((encoder.module, encoder.head))
-        encoder = replace(encoder, module=_restore(module, model, "backbone."), head=head)
+        own = list(module.state_dict().values())
+        tuned = torch.tensor(model.weights["backbone"]).split([part.numel() for part in own])
+        for part, values in zip(own, tuned, strict=True):
+            part.copy_(values.view_as(part))
+        encoder = replace(encoder, module=module, head=head)
     prompt, probe = build_prompt(settings, encoder.size), blank_probe(base.dim, len(card.classes))
     _restore(probe, model, "probe.")
     if prompt:
         _restore(prompt, model, "prompt.")
     return Adapted(model, settings, encoder, prompt, probe, int(card.settings["white"]))
+
+
+def prompt_picture(model: ModelFile) -> Array:
+    """The learned prompt as RGB around grey. It needs no backbone."""
+    recipe, settings = model.card.recipe, msgspec.convert(model.card.settings, Settings)
+    assert recipe.embedding
+    height, width = map(int, recipe.embedding.preprocessing.split()[0].split("x"))
+    prompt = Prompt(settings.prompt, settings.prompt_size, (height, width))
+    _restore(prompt, model, "prompt.")
+    reach = prompt.values.abs().quantile(0.99).clamp(min=1e-12)
+    shades = 128 + 127 * (prompt.pattern()[0] / reach).clamp(-1, 1)
+    return shades.permute(1, 2, 0).to(torch.uint8).contiguous().numpy()
 
 
 def run_as_encoder(name: str) -> Encoder | None:
@@ -82,13 +105,13 @@ def run_as_encoder(name: str) -> Encoder | None:
     return None
 
 
-def _restore(module: nn.Module, model: ModelFile, prefix: str) -> nn.Module:
+def _restore(module: nn.Module, model: ModelFile, prefix: str) -> None:
     state = {
         name: torch.tensor(model.weights[prefix + name]).view_as(own)
         for name, own in module.state_dict().items()
     }
     module.load_state_dict(state)
-    return module.requires_grad_(False)
+    module.requires_grad_(False)
 
 
 class _PromptedPixels(nn.Module):

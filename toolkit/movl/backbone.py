@@ -24,7 +24,8 @@ from toolkit.movl.prompt import Prompt
 from toolkit.movl.resnet import PromptedResNet
 from toolkit.movl.settings import BATCH_SIZE
 
-S, T = TypeVar("S"), TypeVar("T")
+S = TypeVar("S")
+T = TypeVar("T")
 
 # Images in one piece: on a CPU few enough for the cache, and everywhere few enough for memory.
 CPU_PIECE, TUNED_CPU_PIECE, CUDA_PIECE = 16, 32, 128
@@ -84,7 +85,6 @@ class Backbone:
 
     def __call__(self, images: Tensor, pattern: Tensor | None = None) -> Tensor:
         """Features of `images + pattern`."""
-        features: Tensor
         if self._fused:
             features = self._fused(images, pattern)
         else:

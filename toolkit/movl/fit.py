@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 WARM_UP_STEPS = 10
 SECONDS_BETWEEN_CHECKPOINTS = 30
+SMALL_MODEL = 10_000_000  # values; larger models are saved less often, in proportion
 
 
 @dataclass
@@ -64,6 +65,8 @@ class Fit:
 
     def run(self) -> History:
         saved, first = self._resume(), 0
+        size = sum(values.numel() for values in self.learner.parameters())
+        interval = SECONDS_BETWEEN_CHECKPOINTS * max(size / SMALL_MODEL, 1)
         for phase, epochs in self.settings.phases:
             steps = range(first, first := first + epochs * self.per_epoch)
             trained = self.learner.trained(phase)
@@ -79,7 +82,7 @@ class Fit:
                 self._step(phase, optimiser)
                 if self.history.step % self.per_epoch == 0:
                     self._end_epoch(phase)
-                if time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS:
+                if time.monotonic() - self._saved_at >= interval:
                     self._save(optimiser)
         self.learner.load_state_dict(self.best)
         return self.history

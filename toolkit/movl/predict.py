@@ -26,6 +26,7 @@ from toolkit.movl.data.images import Images
 from toolkit.movl.data.inputs import sort_inputs
 from toolkit.movl.data.pixels import to_8_bits
 from toolkit.movl.data.tables import tile_id
+from toolkit.report.heatmaps import HeatMaps, Painter
 from toolkit.slides.options import DEFAULT_READING, Reading
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ def predict(
     device: str = "auto",
     assume_compatible: bool = False,
     work: Path | None = None,
+    heatmaps: HeatMaps | None = None,
 ) -> Predictions:
     """Classify images, MedMNIST files, slides, tiles or the run's own features into a table.
 
@@ -52,6 +54,9 @@ def predict(
     check_writable(out)
     found = sort_inputs(inputs, reading, out.parent)
     adapted = load_adapted(run, encoder)
+    classes = adapted.model.card.classes
+    if heatmaps:
+        heatmaps.check(classes)
     tables = [_classify_images(adapted, images, device) for images in found.images]
     earlier: set[str] = set()
     temporary = nullcontext(work) if work else TemporaryDirectory(prefix=".predict", dir=out.parent)
@@ -59,7 +64,9 @@ def predict(
         sources = [[path] for path in found.datasets] + ([found.slides] if found.slides else [])
         for number, source in enumerate(sources):
             features = _features(adapted, source, Path(scratch, str(number)), reading, device)
-            tables += [_classify_tiles(adapted, features, r) for r in features.records.values()]
+            painter = Painter(heatmaps, classes, [*source, features.path]) if heatmaps else None
+            slides = features.records.values()
+            tables += [_classify_tiles(adapted, features, slide, painter) for slide in slides]
         for path in found.datasets:
             earlier |= {name for name, r in Dataset(path).records.items() if r.status == "failed"}
     table = pl.concat(tables, how="diagonal")
@@ -83,15 +90,14 @@ def _classify_images(adapted: Adapted, images: Images, device: str) -> pl.DataFr
             return np.zeros((1, 1, 3), np.uint8)
 
     rows, chosen = np.arange(len(images.ids)), choose_device(device)
-    precision = "fp32" if adapted.settings.precision == "fp32" else "auto"
-    with Backbone(adapted.backbone, chosen, precision) as runner:
+    with Backbone(adapted.backbone, chosen, adapted.precision) as runner:
         features = runner.features(read, rows, adapted.prompt)
         probabilities = np.concatenate([adapted.probe.probabilities(f.cpu()) for f in features])
     probabilities[list(problems)] = np.nan
     columns = {
         "image_id": images.ids,
-        "status": ["failed" if at in problems else "ok" for at in rows],
-        "message": [problems.get(at) for at in rows],
+        "status": ["failed" if at in problems else "ok" for at in rows.tolist()],
+        "message": [problems.get(at) for at in rows.tolist()],
     }
     about = pl.DataFrame(columns, schema=dict.fromkeys(columns, pl.String))
     return about.hstack(prediction_columns(adapted.model.card.classes, probabilities))
@@ -102,7 +108,6 @@ def _features(
 ) -> Dataset:
     """The run's features of some slides, or of one dataset."""
     tiling, encoder = adapted.model.card.recipe.tiling, adapted.encoder()
-    precision = "fp32" if adapted.settings.precision == "fp32" else "auto"
     if not is_dataset(source[0]):
         if tiling is None:
             tiling = Tiling()
@@ -115,7 +120,7 @@ def _features(
             source,
             out,
             encoder=encoder,
-            precision=precision,
+            precision=adapted.precision,
             device=device,
             tiling=everywhere,
             reading=reading,
@@ -130,14 +135,16 @@ def _features(
             }
         )
     if dataset.kind == "tiles":
-        embed(source, out, encoder=encoder, precision=precision, device=device)
+        embed(source, out, encoder=encoder, precision=adapted.precision, device=device)
         return Dataset(out)
     if not dataset.recipe.embedding or dataset.recipe.embedding.weights != encoder.weights:
         raise Refused(f"{dataset.path} was not embedded with this run. Give its tiles or slides.")
     return dataset
 
 
-def _classify_tiles(adapted: Adapted, features: Dataset, slide: Record) -> pl.DataFrame:
+def _classify_tiles(
+    adapted: Adapted, features: Dataset, slide: Record, painter: Painter | None
+) -> pl.DataFrame:
     """A row for each tile, or one row that says why there are none."""
     name, status, message = slide.slide_id, slide.status, slide.message
     ids, coords = [name], pl.DataFrame([[None, None]], {"x": pl.Int64, "y": pl.Int64}, orient="row")
@@ -150,6 +157,8 @@ def _classify_tiles(adapted: Adapted, features: Dataset, slide: Record) -> pl.Da
             log.warning(f"predict failed on {name}: {message}")
         else:
             probabilities = adapted.probe.probabilities(torch.tensor(tensors["features"]))
+            if painter:
+                painter.probabilities(slide, tensors["coords"], probabilities)
             coords = pl.DataFrame(tensors["coords"], coords.schema, orient="row")
             ids, message = [tile_id(name, x, y) for x, y in coords.iter_rows()], ""
     about = coords.with_columns(

@@ -66,9 +66,10 @@ class PromptedResNet:
             for convs, shortcut in self._blocks
         ]
 
-    def __call__(self, images: Tensor, pattern: Tensor | None = None) -> Any:
+    def __call__(self, images: Tensor, pattern: Tensor | None = None) -> Tensor:
         if pattern is not None and pattern.requires_grad:
-            return _Differentiable.apply(self, images, pattern)
+            features: Tensor = _Differentiable.apply(self, images, pattern)
+            return features
         return _pooled(self.forward(images if pattern is None else images + pattern))
 
     def forward(self, images: Tensor) -> list[Tensor]:
@@ -106,7 +107,8 @@ class PromptedResNet:
             x = take()
             skip = shortcut(gradient, x) if shortcut else gradient
             gradient = _through_relu(convs[0](inner, x, skip), x)
-        return self._stem_back(_through_pool(gradient, take()), pattern).float()
+        of_pattern: Tensor = self._stem_back(_through_pool(gradient, take()), pattern)
+        return of_pattern.float()
 
 
 class _Differentiable(torch.autograd.Function):
@@ -135,6 +137,6 @@ def _through_pool(gradient: Tensor, stem: Tensor) -> Tensor:
     _, channels, height, width = stem.shape
     total = torch.zeros(height * width, channels)
     for image, own in zip(stem.split(1), gradient.split(1), strict=True):
-        winners = functional.max_pool2d_with_indices(image, 3, 2, 1)[1]
+        winners = functional.max_pool2d_with_indices(image, (3, 3), (2, 2), (1, 1))[1]
         total.scatter_add_(0, winners[0].flatten(1).T, own[0].flatten(1).T.float())
     return total.view(1, height, width, channels).permute(0, 3, 1, 2).to(stem.dtype)

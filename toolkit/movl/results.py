@@ -1,6 +1,7 @@
 """A run's model file, test predictions, metrics, learning curve and cost."""
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -47,13 +48,18 @@ def model_file(learner: Learner, study: Study) -> runs.ModelFile:
     marks = frozenset(mark for name in names | slides.keys() for mark in name_marks(name))
     pictures = seen_tensor(mark for s in slides.values() for mark in picture_marks(s))
     weights = {name: tensor.cpu().numpy() for name, tensor in learner.state_dict().items()}
+    if tuned := [
+        weights.pop(name).ravel() for name in list(weights) if name.startswith("backbone")
+    ]:
+        # A deep network's names would overflow the file's header.
+        weights["backbone"] = np.concatenate(tuned, dtype=np.float32)
     return runs.ModelFile(card, weights | pictures, marks)
 
 
 def write_results(
     out: Path, study: Study, history: History, probabilities: Array, seed: int, device: torch.device
-) -> None:
-    """Finish a run from the test images' probabilities."""
+) -> dict[str, Any]:
+    """Write a run's tables from the test images' probabilities, and return its metrics."""
     images, test = study.images, study.rows("test")
     rows, once = [images.rows[at] for at in test], np.zeros(len(test), np.int64)
     held_out = HeldOut(
@@ -80,7 +86,7 @@ def write_results(
     curve = pl.DataFrame(history.curve).select(pl.lit("movl").alias("model"), pl.all())
     write_csv(curve, out / runs.CURVES)
     write_json(out / runs.COST, cost(curve, ["movl"], device))
-    metrics = {
+    return {
         "evaluation": study.kind,
         "n_images": {part: len(study.rows(part)) for part in ("train", "val", "test")},
         "best_epoch": history.best_epoch,
@@ -90,4 +96,3 @@ def write_results(
         # Whole slides of unlabelled tiles are common, and their ids would bury the rest.
         "left_out": {cause: ids[:MAX_LISTED] for cause, ids in images.left_out.items()},
     }
-    runs.finish_run(out, metrics)

@@ -61,8 +61,9 @@ def run_study(study: Study, out: Path, settings: Settings, device: str) -> None:
         history = Fit(learner, data, train, val, work / CHECKPOINT).run()
         probabilities = learner.probabilities(settings.phases[-1][0], data, test)
     model_file(learner, study).write(out / runs.MODEL)
+    metrics = write_results(out, study, history, probabilities, settings.seed, chosen_device)
     shutil.rmtree(work, ignore_errors=True)
-    write_results(out, study, history, probabilities, settings.seed, chosen_device)
+    runs.finish_run(out, metrics)
 
 
 def published_learning_rate(strategy: str, encoder: Encoder) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from formats.errors import SlideError
 from formats.tensors import Array
@@ -33,7 +33,7 @@ def decode(source: Path | bytes) -> Array:
                 return as_rgb(np.asarray(image if image.mode == mode else image.convert(mode)))
             return as_rgb(np.asarray(image))
     except (OSError, ValueError, SyntaxError, cv2.error, Image.DecompressionBombError) as error:
-        cause = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = "not an image" if isinstance(error, UnidentifiedImageError) else error
         raise SlideError(f"It cannot be read ({cause}). Replace it, or remove it.") from error
 
 

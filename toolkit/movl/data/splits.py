@@ -61,10 +61,11 @@ def split_images(
         log.warning("No test images are given, so the validation images serve as the test set.")
         parts[parts == "val"] = "test"
     _check_persons(images, parts, persons)
-    if "test" not in parts and len(set(persons)) == len(persons):
+    if "test" not in parts and (unknown := sum(not row.patient for row in images.rows)):
         log.warning(
-            "No patient is known, so each image is split by itself. If several come from one "
-            "patient the scores are too high: give a table, or --patient-pattern."
+            f"The patient is unknown for {unknown} images, so each of those "
+            f"{'slides' if images.slides else 'images'} is split by itself. If several come from "
+            "one patient the scores are too high: give a case_id column, or --patient-pattern."
         )
     for part, folds in (("test", TEST_FOLDS), ("val", VALIDATION_FOLDS)):
         if part not in parts:
@@ -79,9 +80,9 @@ def split_images(
             f"No training image has the class {name!r}. Change the split, or leave the class out "
             f"with --label-map '{name}='."
         )
-    learnt = {contents[at] for at in np.flatnonzero(parts == "train")}
+    learnt = {contents[at] for at in np.flatnonzero(parts == "train").tolist()}
     if copies := [
-        images.ids[at] for at in np.flatnonzero(parts == "test") if contents[at] in learnt
+        images.ids[at] for at in np.flatnonzero(parts == "test").tolist() if contents[at] in learnt
     ]:
         log.warning(f"{len(copies)} test images are copies of training images: {listed(copies)}")
     return parts, kind

@@ -76,6 +76,10 @@ def plan_study(source: Source, seed: int, scratch: Path) -> Study:
     images = _open(source, scratch)
     images = images.without("unlabelled", [not row.label for row in images.rows])
     _check_classes(images, source.images)
+    pairs = zip(images.ids, images.rows, strict=True)
+    unmatched = [name for name, row in pairs if not row.patient]
+    if source.label_options.patient_pattern and unmatched:
+        raise Refused(f"--patient-pattern finds no patient for {listed(unmatched)}. Correct it.")
     log.info(f"train: checking {len(images.ids):,} images")
     looks = survey(images.read, len(images.ids))
     for name, look in zip(images.ids, looks, strict=True):
