@@ -39,6 +39,7 @@ def with_cucim(path, corners, extent):
 
 
 if __name__ == "__main__":
+    os.environ["CUFILE_LOGFILE_PATH"] = os.devnull
     peer, path, corners_file, extent = sys.argv[1:]
     cores = len(os.sched_getaffinity(0))
     shares = np.array_split(np.load(corners_file), cores)

@@ -13,10 +13,13 @@ from benchmarks.slides import make_slide, slide_with
 from formats.dataset import Dataset
 
 CASES = {
-    "40× JPEG, YCbCr 256": lambda: slide_with(10_000, 0.2527),
-    "40× JPEG, RGB 240": lambda: slide_with(10_000, 0.2465, source="skin", tile=240, coding="rgb"),
+    "40× JPEG, YCbCr 256": lambda: slide_with(10_000, 0.2527, source="carcinoma"),
+    "40× JPEG, busy YCbCr 256": lambda: slide_with(10_000, 0.2527),
+    "40× JPEG, dense RGB 240": lambda: slide_with(
+        5_000, 0.2465, source="skin", tile=240, coding="rgb"
+    ),
     "20× JPEG, RGB 240": lambda: slide_with(10_000, 0.499, source="breast", tile=240, coding="rgb"),
-    "40× JPEG 2000": lambda: slide_with(1_000, 0.2527, coding="jpeg2000"),
+    "40× JPEG 2000": lambda: slide_with(600, 0.2527, coding="jpeg2000"),
 }
 
 
@@ -46,10 +49,10 @@ def peers():
 
 def readers():
     print("| Slide | tifffile | cucim | openslide |")
-    for name, make in CASES.items():
-        if "RGB 240" not in name:
-            runs = [tile(make(), "--reader", r) for r in ("tifffile", "cucim", "openslide")]
-            print(f"| {name} |", *(f"{n / run.seconds:,.0f} |" for run, n in runs), flush=True)
+    for coding, count in {"ycbcr": 2_050, "jpeg2000": 600}.items():
+        slide = slide_with(count, 0.2527, coding=coding)
+        runs = [tile(slide, "--reader", reader) for reader in ("tifffile", "cucim", "openslide")]
+        print(f"| 40× {coding} |", *(f"{n / run.seconds:,.0f} |" for run, n in runs), flush=True)
 
 
 def many():

@@ -15,6 +15,7 @@ from formats.tensors import Tensors
 HEADER = "dataset.json"
 MANIFEST = "manifest.parquet"
 DATA_FILES = {"features": "features.safetensors", "bags": "bag.safetensors"}
+OVERLAY = "overlay.jpg"
 ASSIGNMENTS = "assignments.safetensors"
 
 
@@ -87,11 +88,18 @@ class Dataset:
 
     def tensors(self, record: Record) -> Tensors:
         """A slide's features and coordinates, or its bag."""
-        name = DATA_FILES[self.kind]
+        return self._read(record, DATA_FILES[self.kind], self.kind)
+
+    def assignments(self, record: Record) -> Tensors:
+        """Which tile went to which prototype. Empty for a bag that came from elsewhere."""
+        kept = any(file.name == ASSIGNMENTS for file in record.files)
+        return self._read(record, ASSIGNMENTS, "assignments") if kept else {}
+
+    def _read(self, record: Record, name: str, kind: str) -> Tensors:
         file = next((file for file in record.files if file.name == name), None)
         if file is None:
             raise SlideError(f"{record.slide_id} has no {name} in {self.path}. Make it again.")
-        return tensors.read(self.checked(record, file), self.kind)
+        return tensors.read(self.checked(record, file), kind)
 
     def bag(self, record: Record) -> Bag:
         bag = Bag.from_tensors(self.tensors(record))

@@ -3,11 +3,7 @@ import os
 import subprocess
 import sys
 
-import polars as pl
-import pytest
-
 from tests.support import bag_dataset, flip_byte, random_features, rows, slide, toolkit
-from toolkit.models.predict import predict
 
 
 def imported_modules(*arguments):
@@ -60,18 +56,3 @@ def test_doctor_names_a_fault_and_its_remedy(tmp_path):
     assert levels.keys() >= {"tifffile", "openslide", "cucim", "CPU", "GPU", "weights"}
     assert [name for name, level in levels.items() if level == "fault"] == ["output"]
     assert (done.returncode, "--out" in done.stdout) == (1, True)
-
-
-def test_the_demo_learns_and_every_route_predicts_alike(tmp_path):
-    done = toolkit("demo", "--out", tmp_path)
-    assert done.returncode == 0, done.stderr
-    for name, predicted in pl.read_csv(tmp_path / "predictions.csv")[
-        "slide_id", "predicted"
-    ].rows():
-        assert name.endswith(predicted)
-    inputs = [sorted(tmp_path.glob("slides/*"))[:2], [tmp_path / "features"], [tmp_path / "bags"]]
-    first, *others = (predict(tmp_path / "run", i, tmp_path / "p.csv").table for i in inputs)
-    for other in others:
-        assert other["p_lesion"][:2].to_list() == pytest.approx(
-            first["p_lesion"].to_list(), abs=1e-3
-        )

@@ -111,7 +111,7 @@ def test_weights_never_fall_back(folder):
     weights = load_file(folder / "model.safetensors")
     del weights["blocks.3.mlp.fc1.bias"]
     save_file(weights, folder / "model.safetensors")
-    with pytest.raises(Refused, match="fc1.bias"):
+    with pytest.raises(Refused, match=r"fc1\.bias"):
         load_encoder(str(folder))
     (folder / "model.safetensors").unlink()
     vision = {"layers": 1, "width": 64, "patch_size": 32}

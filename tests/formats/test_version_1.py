@@ -98,7 +98,7 @@ def test_a_newer_minor_opens_and_a_newer_major_is_refused_by_name(tmp_path):
 
 def test_the_reference_reader_stands_alone():
     script = (
-        "import sys, pathlib; sys.modules.update(dict.fromkeys(['toolkit', 'torch', 'faiss', 'cv2']));"
+        "import sys, pathlib; sys.modules.update(toolkit=None, torch=None, faiss=None, cv2=None);"
         "import formats.writer; from formats.verify import verify;"
         f"sys.exit(len(verify(pathlib.Path({str(GOLDEN / 'bags')!r}))))"
     )

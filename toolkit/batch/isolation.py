@@ -31,11 +31,14 @@ _ONE_THREAD = dict.fromkeys(
 class Workers:
     """Up to `count` processes, started when needed and replaced when they die."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, *, warm: Callable[..., object] | None = None) -> None:
+        """`warm` starts them all now, importing that function's module while the caller goes on."""
         self.count = count
         self._threads = ThreadPoolExecutor(count)
         self._own = threading.local()
         self._processes: list[subprocess.Popen[bytes]] = []
+        for _ in range(count if warm else 0):
+            self._threads.submit(self._send, id, (warm,))
 
     def __enter__(self) -> Self:
         return self

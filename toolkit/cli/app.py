@@ -76,7 +76,7 @@ for panel, commands in {
     "The main job": (steps.tile, steps.embed, steps.cluster, train.predict),
     "Experiments": (train.sweep, train.compare),
     "Other sites and tools": (data.pack, data.merge, data.import_, data.export),
-    "Checks and set-up": (data.inspect, data.verify, steps.fetch, doctor, demo),
+    "Checks and set-up": (data.report, data.inspect, data.verify, steps.fetch, doctor, demo),
 }.items():
     for command in commands:
         app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)

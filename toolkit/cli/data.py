@@ -1,4 +1,4 @@
-"""Moving data and looking at it: `import`, `export`, `pack`, `merge`, `inspect` and `verify`."""
+"""Moving data and looking at it: `import`, `export`, `pack`, `merge`, `inspect` and the like."""
 
 import json
 from collections.abc import Iterator
@@ -140,6 +140,31 @@ def verify(path: Anything) -> None:
     typer.echo(printable("\n".join(damage) or f"{path} is whole."))
     if damage:
         raise typer.Exit(1)
+
+
+def report(
+    paths: Annotated[list[Path], typer.Argument(help="A dataset, a pack, or one or more runs.")],
+    out: Annotated[Path, typer.Option(help="The .html file to write.")],
+    tissue: Annotated[
+        list[Path] | None, typer.Option(help="Bags: their tiles or slides, for pictures.")
+    ] = None,
+    slide: Annotated[
+        list[str] | None, typer.Option(help="Bags: a slide to draw.", show_default="the first 100")
+    ] = None,
+    labels: table.LabelTable = None,
+    slide_column: table.SlideColumn = None,
+    label_column: table.LabelColumn = None,
+    site_column: table.SiteColumn = None,
+) -> None:
+    """Write one HTML page of pictures and figures, which opens offline."""
+    from toolkit.report.step import write_report
+
+    columns = table.label_options(
+        slide_column=slide_column, label_column=label_column, site_column=site_column
+    )
+    write_report(
+        paths, out, labels=labels, label_options=columns, tissue=tissue or (), pictured=slide or ()
+    )
 
 
 def _outline(values: dict[str, Any], indent: str = "") -> Iterator[str]:

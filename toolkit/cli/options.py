@@ -74,3 +74,13 @@ def reading_from(options: dict[str, Any]) -> Reading:
 def finish(summary: "Summary", max_failed: int) -> None:
     if len(summary.failures) > max_failed:
         raise typer.Exit(1)
+
+
+def whole_numbers(texts: list[str]) -> list[int]:
+    """The values of a repeatable `--k`, each of which may be a list such as 4,8."""
+    try:
+        return [int(size) for size in ",".join(texts).split(",")]
+    except ValueError:
+        raise Refused(
+            f"--k {' '.join(texts)} is not a whole number, or a list such as 4,8."
+        ) from None

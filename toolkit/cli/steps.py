@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 
 import typer
 
-from formats.errors import Refused
 from toolkit.batch.sharding import Shard
 from toolkit.cli import options as o
 
@@ -105,24 +104,22 @@ def cluster(
     guide: Annotated[
         Path | None, typer.Option(help="A run that picks telling tiles to join each bag.")
     ] = None,
+    assume_compatible: o.AssumeCompatible = False,
     seed: Annotated[int, typer.Option(help="Seeds k-means.")] = 0,
     shard: o.ShardText = "0/1",
     max_failed: o.MaxFailed = 0,
     workers: o.WorkerCount = None,
 ) -> None:
     """Reduce each slide's features to a bag of k-means prototypes."""
-    try:
-        sizes = [int(size) for size in ",".join(k).split(",")]
-    except ValueError:
-        raise Refused(f"--k {' '.join(k)} is not a whole number, or a list such as 4,8.") from None
     from toolkit.prototypes import step
 
     summary = step.cluster(
         features,
         out,
-        k=sizes,
+        k=o.whole_numbers(k),
         normalize=normalize,
         guide=guide,
+        assume_compatible=assume_compatible,
         seed=seed,
         shard=Shard.parse(shard),
         workers=workers,

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from formats.errors import Refused
 from toolkit.cli import label_options as table
 from toolkit.cli import options as shared
 
@@ -146,16 +145,6 @@ def _study(options: dict[str, Any]) -> tuple[Any, Any]:
     return sources, Protocol(**among(list(Protocol.__struct_fields__)))
 
 
-def whole_numbers(texts: list[str]) -> list[int]:
-    """The values of a repeatable `--k`, each of which may be a list such as 4,8."""
-    try:
-        return [int(size) for size in ",".join(texts).split(",")]
-    except ValueError:
-        raise Refused(
-            f"--k {' '.join(texts)} is not a whole number, or a list such as 4,8."
-        ) from None
-
-
 def sweep(
     features: Annotated[Path, typer.Argument(help="A feature dataset.")],
     out: Annotated[Path, typer.Option(help="A folder for the bags, the runs and sweep.csv.")],
@@ -189,7 +178,7 @@ def sweep(
     results = step.sweep(
         sources,
         out,
-        k=whole_numbers(k) if k else step.PAPER_SWEEP,
+        k=shared.whole_numbers(k) if k else step.PAPER_SWEEP,
         settings=settings_for("protomixer", preset, epochs=epochs),
         protocol=protocol,
         device=device,
@@ -224,6 +213,12 @@ def predict(
     encoder: Annotated[
         str | None, typer.Option(help="Where the run's encoder is now, if it has moved.")
     ] = None,
+    heatmaps: Annotated[
+        Path | None, typer.Option(help="A folder for each slide's heat map, as PNG and GeoJSON.")
+    ] = None,
+    heatmap_class: Annotated[
+        str | None, typer.Option(help="The class to map.", show_default="the predicted one")
+    ] = None,
     device: shared.Device = "auto",
     assume_compatible: shared.AssumeCompatible = False,
     max_failed: shared.MaxFailed = 0,
@@ -235,12 +230,7 @@ def predict(
 ) -> None:
     """Classify new slides with a trained model, repeating the steps that it was trained on."""
     reading = shared.reading_from(locals())
-    from toolkit.models.runs import read_model
-
-    if read_model(run).card.model == "movl":
-        from toolkit.movl.predict import predict as step
-    else:
-        from toolkit.models.predict import predict as step
+    from toolkit.prediction import predict as step
 
     result = step(
         run,
@@ -251,6 +241,8 @@ def predict(
         device=device,
         assume_compatible=assume_compatible,
         work=work,
+        heatmaps=heatmaps,
+        heatmap_class=heatmap_class,
     )
     if len(result.failures) > max_failed:
         raise typer.Exit(1)

@@ -27,6 +27,14 @@ def write_csv(table: pl.DataFrame, path: Path, *, private: bool = False) -> None
     write_bytes(path, safe.write_csv().encode(), private=private)
 
 
+def read_csv(path: Path) -> pl.DataFrame:
+    """A table that `write_csv` wrote, as text and without its apostrophes."""
+    text = pl.col(pl.String)
+    bare = text.str.strip_prefix("'")
+    table = pl.read_csv(path.read_bytes(), infer_schema=False)
+    return table.with_columns(pl.when(bare.str.contains(_FORMULA)).then(bare).otherwise(text))
+
+
 def check_writable(path: Path) -> None:
     """Refuse, before any work, a table's path that cannot be written."""
     if path.is_dir():

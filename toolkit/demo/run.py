@@ -7,10 +7,11 @@ from formats.errors import SlideError
 from formats.files import write_bytes
 from toolkit.demo.synthetic import draw_slide, write_slide
 from toolkit.embedding.step import embed
-from toolkit.models.predict import predict
 from toolkit.models.study import Sources
 from toolkit.models.train import train
+from toolkit.prediction import predict
 from toolkit.prototypes.step import cluster
+from toolkit.report.step import write_report
 from toolkit.tiling.step import tile
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,18 @@ def run_demo(out: Path) -> None:
     if failures := [record for summary in summaries for record in summary.failures]:
         raise SlideError(f"The demo failed: {failures[0].message} Run `toolkit doctor`.")
     metrics = train(Sources(inputs=[out / "bags"], labels=out / "labels.csv"), out / "run")
-    predictions = predict(out / "run", [out / "new-slides"], out / "predictions.csv")
+    predictions = predict(
+        out / "run",
+        [out / "new-slides"],
+        out / "predictions.csv",
+        heatmaps=out / "heatmaps",
+        heatmap_class="lesion",
+    )
+    write_report(
+        [out / "bags"], out / "bags.html", labels=out / "labels.csv", tissue=[out / "tiles"]
+    )
+    write_report([out / "run"], out / "report.html")
     print(f"Cross-validated AUROC on the synthetic cohort: {metrics['auroc']['mean']:.2f}")
     for row in predictions.table.iter_rows(named=True):
         print(f"  {row['slide_id']}: {row['predicted']} (p_lesion {row['p_lesion']:.2f})")
+    print(f"Open {out / 'report.html'} and {out / 'bags.html'}, and see {out / 'heatmaps'}.")

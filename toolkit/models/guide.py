@@ -59,14 +59,18 @@ class Guide:
         return torch_threads(1)
 
     def exemplars(self, features: Array) -> Array:
-        """The features of up to EXEMPLARS tiles, the most telling ones for each class in turn."""
+        return self.pick(features)[0]
+
+    def pick(self, features: Array) -> tuple[Array, Array]:
+        """Features and numbers of up to EXEMPLARS tiles: each class's most telling, in turn."""
         tiles = torch.from_numpy(features).float()
         if self.normalize:
             tiles = torch.nn.functional.normalize(tiles, dim=1)
         logits = torch.cat([self._logits(piece) for piece in tiles.split(TILES_AT_ONCE)])
         evidence = logits - logits.mean(dim=1, keepdim=True)
         ranked = np.argsort(-evidence.numpy(), axis=0, kind="stable")[:EXEMPLARS]
-        return tiles[list(dict.fromkeys(ranked.ravel().tolist()))[:EXEMPLARS]].numpy()
+        chosen = list(dict.fromkeys(ranked.ravel().tolist()))[:EXEMPLARS]
+        return tiles[chosen].numpy(), np.array(chosen, np.int32)
 
     @torch.no_grad()
     def _logits(self, tiles: torch.Tensor) -> torch.Tensor:

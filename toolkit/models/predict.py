@@ -20,6 +20,7 @@ from toolkit.models.classifier import Classifier
 from toolkit.models.compute import choose_device, torch_threads
 from toolkit.models.marks import seen_slides, slide_mark
 from toolkit.replay import replay
+from toolkit.report.heatmaps import HeatMaps, Painter
 from toolkit.sharing.collection import Member
 from toolkit.slides.options import DEFAULT_READING, Reading
 
@@ -44,6 +45,7 @@ def predict(
     device: str = "auto",
     assume_compatible: bool = False,
     work: Path | None = None,
+    heatmaps: HeatMaps | None = None,
 ) -> Predictions:
     """Classify slides, tiles, features or bags with a run, and write a row for each to `out`.
 
@@ -53,6 +55,8 @@ def predict(
     model = runs.read_model(run)
     classifier = Classifier.load(model).to(choose_device(device))
     check_writable(out)
+    if heatmaps:
+        heatmaps.check(model.card.classes)
     temporary = nullcontext(work) if work else TemporaryDirectory(prefix=".predict", dir=out.parent)
     with temporary as scratch:
         members = replay(
@@ -65,8 +69,10 @@ def predict(
             assume_compatible=assume_compatible,
             guide=run,
         ).members
+        made = [*inputs, *Path(scratch).glob("*/features")]
+        painter = Painter(heatmaps, model.card.classes, made) if heatmaps else None
         with torch_threads(1 if model.card.recipe.clustering else None):
-            table = _classify(classifier, members, seen_slides(model))
+            table = _classify(classifier, members, seen_slides(model), painter)
     write_csv(table, out)
 
     earlier = {
@@ -82,7 +88,9 @@ def predict(
     return Predictions(table, [slide for slide in failed if slide not in earlier])
 
 
-def _classify(classifier: Classifier, members: Sequence[Member], seen: set[int]) -> pl.DataFrame:
+def _classify(
+    classifier: Classifier, members: Sequence[Member], seen: set[int], painter: Painter | None
+) -> pl.DataFrame:
     probabilities = np.full((len(members), len(classifier.card.classes)), np.nan)
     rows = []
     for at, member in enumerate(members):
@@ -96,6 +104,8 @@ def _classify(classifier: Classifier, members: Sequence[Member], seen: set[int])
                 if np.isnan(probabilities[at]).any():
                     raise SlideError("Its features are not finite. Embed or import it again.")
                 trained_on = slide_mark(tensors) in seen or ENCODER_SAW in record.details
+                if painter:
+                    painter.contributions(member, tensors, classifier.contributions(tensors))
             except (SlideError, Refused) as error:
                 status, message = "failed", str(error)
                 log.warning(f"predict failed on {record.slide_id}: {message}")

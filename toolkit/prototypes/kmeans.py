@@ -11,6 +11,7 @@ from formats.tensors import Array
 RESTARTS = 10
 SAMPLE_PER_CLUSTER = 512
 SKETCH_DIM = 64
+NEAREST = 4
 MAX_PASSES = 30
 SETTLED = 3e-4  # stop once a pass lowers the inertia by less than this share
 _BLOCK_BYTES = 1 << 19  # a block stays in the cache between its two products
@@ -22,13 +23,32 @@ def make_bag(features: Array, clustering: Clustering) -> tuple[Bag, Array]:
     On one BLAS thread, the result depends on the features and the settings alone.
     """
     points = np.ascontiguousarray(features, np.float32)
-    squares = np.einsum("ij,ij->i", points, points)
-    if not np.isfinite(squares).all():
+    if not np.isfinite(_squares(points)).all():
         raise SlideError("The features have non-finite values. Embed or import the slide again.")
     if clustering.normalize:
-        points = points / np.sqrt(np.maximum(squares, 1e-24))[:, None]
+        points = _unit(points)
     labels = _refine(points, _search(points, clustering.k, clustering.seed), clustering.k)
     return _summarise(points, labels)
+
+
+def nearest_tiles(features: Array, bag: Bag, labels: Array, clustering: Clustering) -> Array:
+    """For each prototype, the NEAREST of its own tiles, padded with −1."""
+    gaps, nearest = np.empty(len(features)), np.full((len(bag.counts), NEAREST), -1, np.int32)
+    for rows in _blocks(features):
+        block = _unit(features[rows]) if clustering.normalize else features[rows]
+        gaps[rows] = _squares(block - bag.prototypes[labels[rows]])
+    for row, tiles in enumerate(nearest):
+        members = np.flatnonzero(labels == row)
+        tiles[: len(members)] = members[np.argsort(gaps[members], kind="stable")[:NEAREST]]
+    return nearest
+
+
+def _squares(points: Array) -> Array:
+    return np.asarray(np.einsum("ij,ij->i", points, points))
+
+
+def _unit(points: Array) -> Array:
+    return np.asarray(points / np.sqrt(np.maximum(_squares(points), 1e-24))[:, None])
 
 
 def _search(points: Array, k: int, seed: int) -> Array:
@@ -81,7 +101,7 @@ def _refine(points: Array, centres: Array, k: int) -> Array:
             block = points[rows] - origin
             scores = halves - block @ centres.T
             labels[rows] = scores.argmin(1)
-            distances[rows] = 2 * scores.min(1) + np.einsum("ij,ij->i", block, block)
+            distances[rows] = 2 * scores.min(1) + _squares(block)
             sums += one_hot[labels[rows]].T @ block
         counts = np.bincount(labels, minlength=len(centres))
         centres = (sums[counts > 0] / counts[counts > 0, None]).astype(np.float32)

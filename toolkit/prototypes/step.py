@@ -15,7 +15,7 @@ from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.runner import WHOLE, Outcome, Summary, Task, dataset_jobs, run_batch
 from toolkit.batch.sharding import Shard
-from toolkit.prototypes.kmeans import make_bag
+from toolkit.prototypes.kmeans import make_bag, nearest_tiles
 
 
 def cluster(
@@ -58,12 +58,16 @@ def cluster(
 
     def cluster_slide(record: Record, task: Task) -> Outcome:
         tensors = dataset.tensors(record)
-        coords = {"coords": tensors["coords"]} if "coords" in tensors else {}
-        exemplars = {"exemplars": picker.exemplars(tensors["features"])} if picker else {}
+        tiles = tensors["features"]
+        local = {"coords": tensors["coords"]} if "coords" in tensors else {}
+        exemplars = {}
+        if picker:
+            exemplars["exemplars"], local["exemplar_tiles"] = picker.pick(tiles)
         for clustering, writer in zip(clusterings, task.writers, strict=True):
-            bag, assignments = make_bag(tensors["features"], clustering)
+            bag, rows = make_bag(tiles, clustering)
+            local |= {"assignments": rows, "nearest": nearest_tiles(tiles, bag, rows, clustering)}
             writer.write_tensors(DATA_FILES["bags"], bag.tensors() | exemplars, "bags")
-            writer.write_tensors(ASSIGNMENTS, {"assignments": assignments, **coords}, "assignments")
+            writer.write_tensors(ASSIGNMENTS, local, "assignments")
         return Outcome(record.n_tiles)
 
     with threadpool_limits(1), picker.one_thread() if picker else nullcontext():

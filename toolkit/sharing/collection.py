@@ -15,6 +15,7 @@ from formats.pack import Pack
 from formats.recipe import Recipe, join
 from formats.records import Kind, Record
 from formats.tensors import Tensors
+from toolkit.cohort.labels import Label, LabelOptions, read_labels, tcga_patient
 from toolkit.sharing.classes import check_classes
 from toolkit.sharing.duplicates import find_twins
 
@@ -44,6 +45,20 @@ class Collection:
         floor = replace(clustering, min_tiles=max(min_tiles, clustering.min_tiles))
         members = [_fold(member, min_tiles) for member in self.members]
         return Collection(self.kind, replace(self.recipe, clustering=floor), members)
+
+    def labelled(self, table: Path | None, options: LabelOptions | None = None) -> "Collection":
+        """With a table's labels in place of those carried. Patients and sites add to theirs."""
+        ids = [member.record.slide_id for member in self.members]
+        given = read_labels(table, ids, options).by_slide if table else {}
+        members = []
+        for member in self.members:
+            own = member.record
+            row = given.get(own.slide_id, Label(label=None if table else own.label))
+            patient = row.patient or own.case_id or tcga_patient(own.slide_id)
+            members.append(
+                _edit(member, label=row.label, case_id=patient, site=row.site or own.site)
+            )
+        return Collection(self.kind, self.recipe, members)
 
 
 def open_collection(

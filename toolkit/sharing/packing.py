@@ -1,7 +1,7 @@
 """The `pack` step: a bag dataset as one file that says as little as it can about its patients."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,9 +14,9 @@ from formats.errors import Refused, SlideError
 from formats.pack import Entry, Index, bag_checksum, is_pack, write_pack
 from formats.recipe import ENCODER_SAW
 from formats.records import MADE_WITH, Record
-from toolkit.cohort.labels import Label, LabelOptions, listed, read_labels, tcga_patient
+from toolkit.cohort.labels import LabelOptions, listed
 from toolkit.cohort.predictions import write_csv
-from toolkit.sharing.collection import open_collection
+from toolkit.sharing.collection import Member, open_collection
 from toolkit.sharing.pseudonyms import Pseudonyms
 
 log = logging.getLogger(__name__)
@@ -45,9 +45,8 @@ def pack(
     Dataset(bags).require("bags")
     if out.exists() and not is_pack(out):
         raise Refused(f"{out} exists and is not an earlier pack. Choose another --out.")
-    collection = open_collection([bags]).folded(min_tiles)
+    collection = open_collection([bags]).labelled(labels, label_options).folded(min_tiles)
     records = [member.record for member in collection.members]
-    known = _what_is_known(records, labels, label_options)
     sent = [member for member in collection.members if member.record.status == "ok"]
     if left_out := [record.slide_id for record in records if record.status != "ok"]:
         log.warning(
@@ -60,28 +59,7 @@ def pack(
     key = key or bags.resolve().parent / KEY_FILE
     pseudonym = Pseudonyms(key)
     alias = (lambda kind, name: name) if keep_ids else pseudonym
-    packed: dict[str, tuple[Entry, Bag]] = {}
-    for member in sent:
-        try:
-            bag = Bag.from_tensors(member.load())
-        except SlideError as error:
-            raise Refused(str(error)) from error
-        bag, about = (
-            bag if exemplars else replace(bag, exemplars=None),
-            known[member.record.slide_id],
-        )
-        entry = Entry(
-            slide_id=alias("slide", member.record.slide_id),
-            n_tiles=member.record.n_tiles,
-            rows=len(bag.counts),
-            exemplar_rows=0 if bag.exemplars is None else len(bag.exemplars),
-            sha256=bag_checksum(bag),
-            label=about.label,
-            case_id=about.patient and alias("patient", about.patient),
-            site=about.site if keep_sites else None,
-            encoder_saw=ENCODER_SAW in member.record.details,
-        )
-        packed[member.record.slide_id] = entry, bag
+    packed = {m.record.slide_id: _entry(m, alias, keep_sites, exemplars) for m in sent}
 
     recipe = collection.recipe
     if recipe.clustering and not exemplars:
@@ -95,22 +73,31 @@ def pack(
     )
     write_pack(out, index, [bag for _, bag in ordered])
     lookup = key.with_name(f"{out.name}.lookup.csv")
-    _write_lookup(lookup, records, known, {name: entry for name, (entry, _) in packed.items()})
+    _write_lookup(lookup, records, {name: entry for name, (entry, _) in packed.items()})
     log.info(f"pack: {len(sent)} slides in {out}. Keep {key} and {lookup}, and send neither.")
     return lookup
 
 
-def _what_is_known(
-    records: Sequence[Record], table: Path | None, options: LabelOptions | None
-) -> dict[str, Label]:
-    """The table's labels, or those that the bags carry. Patients are kept with or without one."""
-    given = read_labels(table, [r.slide_id for r in records], options).by_slide if table else {}
-    known = {}
-    for record in records:
-        row = given.get(record.slide_id, Label(label=None if table else record.label))
-        patient = row.patient or record.case_id or tcga_patient(record.slide_id)
-        known[record.slide_id] = Label(row.label, patient, row.site or record.site)
-    return known
+def _entry(
+    member: Member, alias: Callable[[str, str], str], keep_site: bool, keep_exemplars: bool
+) -> tuple[Entry, Bag]:
+    try:
+        record, bag = member.record, Bag.from_tensors(member.load())
+    except SlideError as error:
+        raise Refused(str(error)) from error
+    bag = bag if keep_exemplars else replace(bag, exemplars=None)
+    entry = Entry(
+        slide_id=alias("slide", record.slide_id),
+        n_tiles=record.n_tiles,
+        rows=len(bag.counts),
+        exemplar_rows=0 if bag.exemplars is None else len(bag.exemplars),
+        sha256=bag_checksum(bag),
+        label=record.label,
+        case_id=record.case_id and alias("patient", record.case_id),
+        site=record.site if keep_site else None,
+        encoder_saw=ENCODER_SAW in record.details,
+    )
+    return entry, bag
 
 
 def _made_with(records: Sequence[Record]) -> dict[str, list[str]]:
@@ -121,13 +108,11 @@ def _made_with(records: Sequence[Record]) -> dict[str, list[str]]:
     }
 
 
-def _write_lookup(
-    path: Path, records: Sequence[Record], known: Mapping[str, Label], sent: Mapping[str, Entry]
-) -> None:
+def _write_lookup(path: Path, records: Sequence[Record], sent: Mapping[str, Entry]) -> None:
     rows = [
-        (r.slide_id, known[r.slide_id].patient, entry.slide_id, entry.case_id, None)
+        (r.slide_id, r.case_id, entry.slide_id, entry.case_id, None)
         if (entry := sent.get(r.slide_id))
-        else (r.slide_id, known[r.slide_id].patient, None, None, r.message or r.status)
+        else (r.slide_id, r.case_id, None, None, r.message or r.status)
         for r in records
     ]
     columns = ("slide_id", "case_id", "packed_slide_id", "packed_case_id", "left_out_because")

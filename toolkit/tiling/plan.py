@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 import simplejpeg
 
+from formats.dataset import OVERLAY
 from formats.errors import SlideError
 from formats.recipe import Tiling
 from formats.records import Details
@@ -136,7 +137,7 @@ def survey(request: Request, view: Overview) -> Survey:
         "has_icc_profile": int(slide.icc_profile is not None),
     }
     pictures = {
-        "overlay.jpg": overlay(view.pixels, mask),
+        OVERLAY: overlay(view.pixels, mask),
         "tissue.geojson": regions.outline(mask, downsample, view.origin - origin, origin),
     }
     return Survey(Plan(request, level, extent, np.c_[xs[columns], ys[rows]]), details, pictures)

@@ -28,7 +28,7 @@ def tile(
     tiling = tiling or Tiling()
     jobs = slide_jobs(slides, tiling, reading)
     output = DatasetWriter(out, "tiles", Recipe(tiling=tiling))
-    with Workers(workers or cpu_count()) as pool:
+    with Workers(workers or cpu_count(), warm=cut_to_shard) as pool:
 
         def tile_slide(request: Request, task: Task) -> Outcome:
             slide, writer = SlideJob(request, task, pool), task.writers[0]

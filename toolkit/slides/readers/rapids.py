@@ -5,6 +5,7 @@ the header, and every stored tile passes a strict decoder before cuCIM may see i
 """
 
 import logging
+import os
 import tempfile
 from pathlib import Path
 
@@ -27,6 +28,7 @@ class CucimSlide(Slide):
     reader = "cucim"
 
     def __init__(self, path: Path) -> None:
+        os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)  # else it litters the folder
         try:
             from cucim.clara import CuImage
         except ImportError as error:

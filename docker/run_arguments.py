@@ -1,0 +1,26 @@
+"""Runs a Compose or Kubernetes recipe's toolkit arguments in order, without containers.
+
+Usage: python run_arguments.py RECIPE INPUT WORK
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+recipe, source, work = sys.argv[1:]
+calls = []
+for document in yaml.safe_load_all(Path(recipe).read_text()):
+    if "services" in document:
+        calls += [service["command"] for service in document["services"].values()]
+        continue
+    (container,) = document["spec"]["template"]["spec"]["containers"]
+    for index in range(document["spec"].get("completions", 1)):
+        calls.append([a.replace("$(JOB_COMPLETION_INDEX)", str(index)) for a in container["args"]])
+
+for call in calls:
+    mounted = [
+        a.replace("/input", source, 1) if "/input" in a else a.replace("/work", work) for a in call
+    ]
+    subprocess.run(["toolkit", *mounted], check=True)

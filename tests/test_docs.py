@@ -1,0 +1,70 @@
+"""The manual's examples run, on the demo's synthetic cohort."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import polars as pl
+import pytest
+import typer
+
+import toolkit
+from tests.support import toolkit as run_toolkit
+from toolkit.cli.app import app
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("toolkit ")]
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    done = run_toolkit("demo", "--out", folder := tmp_path_factory.mktemp("demo"))
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+def test_the_demo_learns_and_every_route_predicts_alike(demo, tmp_path):
+    for name, predicted in pl.read_csv(demo / "predictions.csv")["slide_id", "predicted"].rows():
+        assert name.endswith(predicted)
+    assert "ROC" in (demo / "report.html").read_text()
+    inputs = [sorted(demo.glob("slides/*"))[:2], [demo / "features"], [demo / "bags"]]
+    first, *others = (toolkit.predict(demo / "run", i, tmp_path / "p.csv").table for i in inputs)
+    for other in others:
+        expected = pytest.approx(first["p_lesion"].to_list(), abs=1e-3)
+        assert other["p_lesion"][:2].to_list() == expected
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_examples_run(demo, tmp_path, monkeypatch, page):
+    monkeypatch.chdir(shutil.copytree(demo, tmp_path / "demo"))
+    scope = {}
+    for block in blocks(page, "python"):
+        exec(block, scope)
+
+
+def test_the_readmes_commands_run(demo, tmp_path):
+    folder = shutil.copytree(demo, tmp_path / "demo")
+    for arguments in commands(ROOT / "README.md"):
+        done = run_toolkit(*arguments, cwd=folder)
+        assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_other_command_parses_and_every_link_leads_somewhere(page):
+    for arguments in commands(page):
+        command = typer.main.get_command(app)
+        while hasattr(command, "commands"):
+            command = command.commands[arguments.pop(0)]
+        command.make_context("toolkit", arguments)
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target

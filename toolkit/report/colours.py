@@ -1,0 +1,25 @@
+"""Colours that colour-blind readers can tell apart."""
+
+import numpy as np
+
+from formats.tensors import Array
+
+# Okabe and Ito's eight. Past them, colours repeat, so each use also has a number or a shape.
+PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#333333")
+_AGAINST, _NEUTRAL, _FOR = (5, 80, 160), (247, 247, 247), (200, 70, 0)
+
+
+def category(number: int) -> str:
+    return PALETTE[number % len(PALETTE)]
+
+
+def categories(numbers: Array) -> Array:
+    """N × 3 RGB."""
+    table = np.array([list(bytes.fromhex(colour[1:])) for colour in PALETTE], np.uint8)
+    return np.asarray(table[numbers % len(PALETTE)])
+
+
+def diverging(values: Array) -> Array:
+    """N × 3 RGB: blue at −1, white at 0 and orange at 1."""
+    channels = zip(_AGAINST, _NEUTRAL, _FOR, strict=True)
+    return np.stack([np.interp(values, [-1, 0, 1], c) for c in channels], -1).astype(np.uint8)
