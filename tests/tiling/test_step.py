@@ -180,7 +180,7 @@ def test_bounds_keep_absolute_coordinates_and_shift_the_outline(tmp_path, monkey
     assert found.plan.corners.tolist() == [[x, y] for y in (900, 1124) for x in (700, 924, 1148)]
     (feature,) = json.loads(found.pictures["tissue.geojson"])["features"]
     points = np.array(feature["geometry"]["coordinates"][0])
-    assert np.allclose([points.min(0), points.max(0)], [[0, 0], [672, 448]], atol=1)
+    assert np.allclose([points.min(0), points.max(0)], [[0, 0], [672, 448]], atol=2)
 
 
 def test_the_colour_profile_is_applied_only_when_asked(tmp_path):

@@ -87,7 +87,9 @@ def embed(
         def embed_slide(source: Record | Request, task: Task) -> Outcome:
             if isinstance(source, Request):
                 slide = SlideJob(source, task, pool)
-                parts = pool.map(cut_to_memory, slide.parts, ahead=max(pool.count // 2, 1))
+                parts = pool.map(
+                    cut_to_memory, slide.parts(spread=False), ahead=max(pool.count // 2, 1)
+                )
                 outcome = slide.outcome(write(parts, slide.planned, task))
             else:
                 assert dataset

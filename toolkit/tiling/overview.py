@@ -10,7 +10,7 @@ from formats.tensors import Array
 from toolkit.slides.slide import Box, DamagedRegion, Level, Slide
 
 MPP = 16.0
-SMALL_SIDE, LARGE_SIDE = 512, 6144  # whatever the scale, the longer side stays near this range
+SMALL_SIDE, LARGE_SIDE = 256, 6144  # whatever the scale, the longer side stays near this range
 _WINDOW_SIDE = 2048  # stored pixels
 _WINDOWS_PER_CALL = 32
 _SMALLEST_HOLE = 128  # stored pixels

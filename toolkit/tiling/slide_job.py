@@ -1,5 +1,6 @@
 """One slide's way through the workers. `tile` and `embed` share it, so their tiles are the same."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,7 @@ from toolkit.tiling.overview import Overview, paste
 from toolkit.tiling.plan import Plan, Request, lay_out_overview, read_windows, survey
 
 PART_PIXELS = 512 * 224 * 224  # a shard, and a worker's unit of work
+SPREAD_PARTS = 8
 MAX_DROPPED_SHARE, ALWAYS_DROPPABLE = 0.02, 4  # one damaged stored tile touches four of ours
 
 
@@ -68,7 +70,7 @@ def find_regions(path: Path) -> dict[str, Path]:
 
 
 class SlideJob:
-    """Plans a slide, writes its overlay and outline, and splits its tiles into `parts`."""
+    """Plans a slide, writes its overlay and outline, and splits its tiles into parts."""
 
     def __init__(self, request: Request, task: Task, workers: Workers) -> None:
         level, box, groups = workers.call(lay_out_overview, request)
@@ -81,13 +83,16 @@ class SlideJob:
         found = workers.call(survey, request, view)
         for name, picture in found.pictures.items():
             task.writers[0].write(name, picture)
-        self._request, self._details, plan = request, found.details, found.plan
-        self.planned = len(plan.corners)
-        step = max(PART_PIXELS // request.tiling.size**2, 1)
-        self.parts: list[Plan] = [
-            replace(plan, corners=plan.corners[start : start + step])
-            for start in range(0, self.planned, step)
-        ]
+        self._request, self._details, self._plan = request, found.details, found.plan
+        self.planned = len(found.plan.corners)
+
+    def parts(self, *, spread: bool) -> list[Plan]:
+        """`spread` makes smaller parts of a small slide, so that it too keeps workers busy."""
+        step = max(PART_PIXELS // self._request.tiling.size**2, 1)
+        if spread:
+            step = min(step, max(math.ceil(self.planned / SPREAD_PARTS), step // 8))
+        starts = range(0, self.planned, step)
+        return [replace(self._plan, corners=self._plan.corners[at : at + step]) for at in starts]
 
     def outcome(self, n_tiles: int) -> Outcome:
         dropped = self.planned - n_tiles

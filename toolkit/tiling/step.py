@@ -32,10 +32,9 @@ def tile(
 
         def tile_slide(request: Request, task: Task) -> Outcome:
             slide, writer = SlideJob(request, task, pool), task.writers[0]
-            paths = [writer.folder / f"{number:05}.tar" for number in range(len(slide.parts))]
-            counts = pool.map(
-                cut_to_shard, zip(slide.parts, paths, strict=True), ahead=2 * pool.count
-            )
+            parts = slide.parts(spread=True)
+            paths = [writer.folder / f"{number:05}.tar" for number in range(len(parts))]
+            counts = pool.map(cut_to_shard, zip(parts, paths, strict=True), ahead=2 * pool.count)
             for path, count in zip(paths, counts, strict=True):
                 writer.add(path.name)
                 task.advance(count, of=slide.planned)
