@@ -226,6 +226,10 @@ def test_tiles_are_labelled_by_annotations_or_tables(tmp_path, plan, tiled):
 
     pl.DataFrame(rows, ["slide_id", "x", "y", "label", "case_id"], orient="row").write_csv(table)
     assert plan(tiled / "tiles", labels=table).digests() == study.digests()
+    for spelled in ("1.120", "1 120", ""):
+        table.write_text(f"slide_id,x,y,label\ns0,0.0,0,a\ns0,{spelled},0,b")
+        with pytest.raises(Refused, match=f"has '{spelled}' in its column x"):
+            plan(tiled / "tiles", labels=table)
     table.write_text("slide_id,label\ns0,a\ns1,b\ns2,a\ns3,b")
     by_slide = plan(tiled / "tiles", labels=table)
     pairs = zip(by_slide.images.slides, by_slide.parts, strict=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from formats.errors import Refused
-from toolkit.cohort.columns import KNOWN_NAMES, WHOLE_NUMBER, read_roles
+from toolkit.cohort.columns import KNOWN_NAMES, read_roles
 from toolkit.cohort.labels import Label, LabelOptions, index_rows
 from toolkit.cohort.tables import read_table
 from toolkit.slides.names import slide_id
@@ -39,7 +39,7 @@ def camelyon17_rows(path: Path, ids: Sequence[str], options: LabelOptions) -> li
 
     The table's own `split` marks a second validation set within the training slides. It is unused.
     """
-    cells = read_cells(path, options).select(_whole(*_WILDS_COLUMNS))
+    cells = _whole_numbers(path, options, _WILDS_COLUMNS)
     name = "patch_patient_{}_node_{}_x_{}_y_{}"
     inside = pl.when(pl.col("split") == "0").then(pl.lit("train")).otherwise(pl.lit(UNUSED))
     roles = cells.select(
@@ -58,7 +58,7 @@ def tile_id(slide: str, x: object, y: object) -> str:
 
 def tile_rows(path: Path, ids: Sequence[str], options: LabelOptions) -> list[Label]:
     """Labels from a table with a row for each tile: its slide, `x` and `y`."""
-    corners = read_cells(path, options).select(_whole("x", "y")).rows()
+    corners = _whole_numbers(path, options, ("x", "y")).rows()
     roles = _roles(path, options, "slide", "label")
     names = [tile_id(slide_id(s or ""), *at) for s, at in zip(roles["slide"], corners, strict=True)]
     return _rows_of(path, roles.with_columns(slide=pl.Series(names, dtype=pl.String)), ids, options)
@@ -98,5 +98,13 @@ def _rows_of(
     return [replace(row, label=options.label_map.get(row.label or "", row.label)) for row in rows]
 
 
-def _whole(*names: str) -> pl.Expr:
-    return pl.col(*names).str.replace(WHOLE_NUMBER, "$1")
+def _whole_numbers(path: Path, options: LabelOptions, names: Sequence[str]) -> pl.DataFrame:
+    """1.000 may be one or a thousand, so only pandas' single .0 is taken off."""
+    cells = read_cells(path, options).select(pl.col(names).fill_null("").str.strip_suffix(".0"))
+    for column in cells:
+        if len(wrong := column.filter(~column.str.contains("^[0-9]+$"))):
+            raise Refused(
+                f"{path} has {wrong[0]!r} in its column {column.name}. Write a whole number in "
+                "every row, in plain digits without separators."
+            )
+    return cells
