@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,20 +49,25 @@ def embed(
     tiling = (dataset.recipe.tiling if dataset else tiling) or Tiling()
     jobs: list[Job[Any]] = dataset_jobs(dataset) if dataset else slide_jobs(inputs, tiling, reading)
 
-    # torch takes seconds to import, so bad input has been refused by now.
-    from toolkit.embedding.engine import Engine
-    from toolkit.embedding.registry import load_encoder
-
-    model = load_encoder(encoder) if isinstance(encoder, str) else encoder
-    saw, cores = model.saw, workers or cpu_count()
-    if weights not in (None, model.weights):
-        raise Refused(
-            f"{encoder} has the weights {model.weights:.12}, and {weights:.12} are needed. "
-            "Give the original ones with --encoder."
-        )
-    engine = Engine(model, size=tiling.size, device=device, precision=precision, threads=cores)
     # One reader outruns many cores of an encoder, but not a GPU.
-    with engine, Workers(cores if engine.device == "cuda" else 1 + cores // 8) as pool:
+    cores = workers or cpu_count()
+    readers = cores if device != "cpu" and Path("/dev/nvidiactl").exists() else 1 + cores // 8
+    with ExitStack() as stack:
+        pool = stack.enter_context(Workers(readers, warm=None if dataset else cut_to_memory))
+        # torch takes seconds to import: bad input has been refused, and the readers start meanwhile.
+        from toolkit.embedding.engine import Engine
+        from toolkit.embedding.registry import load_encoder
+
+        model = load_encoder(encoder) if isinstance(encoder, str) else encoder
+        saw = model.saw
+        if weights not in (None, model.weights):
+            raise Refused(
+                f"{encoder} has the weights {model.weights:.12}, and {weights:.12} are needed. "
+                "Give the original ones with --encoder."
+            )
+        engine = stack.enter_context(
+            Engine(model, size=tiling.size, device=device, precision=precision, threads=cores)
+        )
         embedding = Embedding(
             encoder=model.name,
             architecture=model.architecture,
@@ -88,7 +94,9 @@ def embed(
             if isinstance(source, Request):
                 slide = SlideJob(source, task, pool)
                 parts = pool.map(
-                    cut_to_memory, slide.parts(spread=False), ahead=max(pool.count // 2, 1)
+                    cut_to_memory,
+                    slide.parts(spread=engine.device == "cpu"),
+                    ahead=max(pool.count // 2, 1),
                 )
                 outcome = slide.outcome(write(parts, slide.planned, task))
             else:

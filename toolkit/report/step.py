@@ -8,7 +8,6 @@ from formats.dataset import Dataset
 from formats.errors import Refused
 from formats.files import write_bytes
 from toolkit.cohort.labels import LabelOptions
-from toolkit.cohort.predictions import check_writable
 from toolkit.models.runs import is_run
 from toolkit.report import bags, runs, slides
 from toolkit.report.page import Page
@@ -32,9 +31,8 @@ def write_report(
     For bags, `tissue` names tile datasets or slides to take pictures from, `labels` colours the
     t-SNE, and `pictured` chooses the slides to draw.
     """
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise Refused(f"{out} does not end in .html. Name the page with --out.")
-    check_writable(out)
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise Refused(f"{out} is not an .html file. Name the page with --out.")
     if paths and all(map(is_run, paths)):
         page = _runs_page(paths)
     elif len(paths) == 1:

@@ -30,7 +30,13 @@ def find_files(inputs: Sequence[Path], suffixes: tuple[str, ...]) -> list[Path]:
     for path in inputs:
         if not path.exists():
             raise Refused(f"{path} does not exist. Check the path, and in a container its mount.")
-        matches = list(_walk(path, suffixes, set())) if path.is_dir() else [path]
+        try:
+            matches = list(_walk(path, suffixes, set())) if path.is_dir() else [path]
+        except PermissionError as error:
+            raise Refused(
+                f"{error.filename} cannot be listed by this user. Allow that, or name the folders "
+                "beside it one by one."
+            ) from error
         if not matches:
             raise Refused(f"{path} has no file that ends in {', '.join(suffixes)}. Check the path.")
         found |= dict.fromkeys(match.absolute() for match in matches)

@@ -1,5 +1,6 @@
 """One slide's way through the workers. `tile` and `embed` share it, so their tiles are the same."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,6 +21,8 @@ from toolkit.slides.scale import check_slide_mpp, read_mpp_table
 from toolkit.tiling.overview import Overview, paste
 from toolkit.tiling.plan import Plan, Request, lay_out_overview, read_windows, survey
 
+log = logging.getLogger(__name__)
+
 PART_PIXELS = 512 * 224 * 224  # a shard, and a worker's unit of work
 SPREAD_PARTS = 8
 MAX_DROPPED_SHARE, ALWAYS_DROPPABLE = 0.02, 4  # one damaged stored tile touches four of ours
@@ -34,9 +37,14 @@ def slide_jobs(inputs: Sequence[Path], tiling: Tiling, reading: Reading) -> list
     scales = read_mpp_table(reading.mpp_table) if reading.mpp_table else {}
     outlines = find_regions(reading.regions) if reading.regions else {}
     for given, source in ((scales, reading.mpp_table), (outlines, reading.regions)):
-        if source and not any(slide.slide_id in given for slide in slides):
+        strangers = given.keys() - {slide.slide_id for slide in slides}
+        if source and len(strangers) == len(given):
             raise Refused(
                 f"{source} names none of the slides. Use their ids, such as {slides[0].slide_id}."
+            )
+        if strangers:
+            log.warning(
+                f"{source} names {len(strangers)} slides not given, such as {min(strangers)}."
             )
     jobs = []
     for slide in slides:

@@ -63,6 +63,7 @@ def _is_slide(path: Path, *, has_scale: bool) -> bool:
         with tifffile.TiffFile(path) as tiff:
             page = tiff.pages.first
             pixels = page.imagewidth * page.imagelength
-            return pixels > (MAX_SIDE**2 if page.is_tiled else MAX_PIXELS)
+            pyramid = page.is_tiled and len(tiff.pages) + len(page.subifds or ()) > 1
+            return pyramid or pixels > (MAX_SIDE**2 if page.is_tiled else MAX_PIXELS)
     except (OSError, ValueError, IndexError):
         return False  # it fails as an image, with the cause
