@@ -2,6 +2,7 @@ import os
 import random
 import resource
 import signal
+import time
 
 import pytest
 
@@ -43,9 +44,11 @@ def test_a_full_disk_breaks_off_and_blames_no_slide(cohort, tmp_path, step, room
 
 
 def test_a_worker_killed_for_memory_fails_one_slide(cohort, tmp_path):
-    process = cohort.start("tile", tmp_path / "out")
-    wait_for(lambda: children(process), process)
-    os.kill(children(process)[0], signal.SIGKILL)
+    process = cohort.start("tile", tmp_path / "out", "--workers", 1)
+    wait_for(lambda: any(tmp_path.glob("out/slides/*")), process)
+    os.kill(worker := children(process)[0], signal.SIGSTOP)
+    time.sleep(1)  # by now it has been handed a call, whatever it was doing
+    os.kill(worker, signal.SIGKILL)
     assert process.wait() == 1
     (failed,) = [row for row in rows(tmp_path / "out").values() if row["status"] == "failed"]
     assert "memory" in failed["message"]

@@ -54,7 +54,7 @@ def embed(
     readers = cores if device != "cpu" and Path("/dev/nvidiactl").exists() else 1 + cores // 8
     with ExitStack() as stack:
         pool = stack.enter_context(Workers(readers, warm=None if dataset else cut_to_memory))
-        # torch takes seconds to import: bad input has been refused, and the readers start meanwhile.
+        # torch is slow to import: bad input has been refused, and the readers start meanwhile.
         from toolkit.embedding.engine import Engine
         from toolkit.embedding.registry import load_encoder
 

@@ -16,15 +16,21 @@ OUTLYING = 3.5  # robust standard deviations, on a log scale
 LEAST_RATIO = {"tile count": 3.0, "scale": 1.3}  # however alike the others are
 
 
-def summary(records: Sequence[Record], recipe: Recipe, unfinished: Sequence[str]) -> Section:
+def summary(records: Sequence[Record], unfinished: Sequence[str]) -> Section:
     statuses = Counter(record.status for record in records)
     counts = [[s, statuses[s]] for s in ("ok", "empty", "failed")]
     counts.append(["tiles", sum(record.n_tiles for record in records)])
-    made = [[name, f"{v!s:.60}"] for name, v in settings(recipe).items() if v not in (None, [])]
-    tables = [Table("Slides", ["", "count"], counts), Table("Recipe", ["setting", "value"], made)]
+    tables = [Table("Slides", ["", "count"], counts)]
     if labels := Counter(record.label for record in records if record.label):
-        tables.insert(1, Table("Classes", ["class", "slides"], sorted(labels.items())))
+        tables.append(Table("Classes", ["class", "slides"], sorted(labels.items())))
     return Section("Summary", " ".join(f"Unfinished: {line}" for line in unfinished), tables=tables)
+
+
+def how_made(recipe: Recipe) -> Section:
+    rows = [
+        [name, str(value)] for name, value in settings(recipe).items() if value not in (None, [])
+    ]
+    return Section("How it was made", tables=[Table("", ["setting", "value"], rows)])
 
 
 def by_concern(records: Sequence[Record]) -> list[tuple[Record, str]]:

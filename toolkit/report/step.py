@@ -66,7 +66,7 @@ def _dataset_page(
     if dataset and dataset.kind != "bags":
         records = list(dataset.records.values())
         sections = [
-            slides.summary(records, dataset.recipe, dataset.unfinished()),
+            slides.summary(records, dataset.unfinished()),
             slides.overlays(records, tissue),
         ]
     else:
@@ -75,10 +75,11 @@ def _dataset_page(
         if unknown := set(pictured) - {record.slide_id for record in records}:
             raise Refused(f"{path} has no slide {min(unknown)}. Check --slide.")
         sections = [
-            slides.summary(records, collection.recipe, []),
+            slides.summary(records, []),
             *bags.t_sne(collection.members, clustering.k if clustering else 1),
             bags.prototype_maps(records, dataset, tissue, pictured),
         ]
     shows = ["slide ids"] + ["pictures of tissue"] * any(c.picture for c in sections[-1].cards)
+    sections.append(slides.how_made(dataset.recipe if dataset else collection.recipe))
     kind = dataset.kind if dataset else "pack"
     return Page(f"{kind.capitalize()}: {path.resolve().name}", sections, shows)
