@@ -19,8 +19,8 @@ COHORTS = ("kidney", "breast")
 MODELS = {
     "protomixer": ("protomixer", "bags"),
     "linear": ("linear", "bags"),
-    "abmil-features": ("abmil", "features"),
 }
+FULL_BAG = {"abmil-features": ("abmil", "features")}
 VARIANTS = {
     "abmil-bags": ("abmil", "bags"),
     "abmil-remix": ("abmil", "bags", "--remix"),
@@ -29,10 +29,10 @@ VARIANTS = {
 UNDAMPED = ("protomixer", "bags", "--site-damping", 0)
 REMEDIES = {
     "undamped": UNDAMPED,
-    "undamped-slide-0.001": (*UNDAMPED, "--domain", "slide", "--alpha", 0.001),
     "undamped-slide-1": (*UNDAMPED, "--domain", "slide", "--alpha", 1),
     "undamped-site-1": (*UNDAMPED, "--domain", "site", "--alpha", 1),
     "damped-site-1": ("protomixer", "bags", "--domain", "site", "--alpha", 1),
+    "undamped-slide-0.001": (*UNDAMPED, "--domain", "slide", "--alpha", 0.001),
 }
 PAPER_EPOCHS = 20
 
@@ -109,6 +109,7 @@ def time() -> None:
 
 PARTS = {
     "patient": lambda: table(MODELS, "patient"),
+    "full-bag": lambda: table(FULL_BAG, "patient"),
     "variants": lambda: table(VARIANTS, "patient", ("kidney",)),
     "site": lambda: table(MODELS, "site"),
     "remedies": lambda: table(REMEDIES, "site", ("kidney",)),

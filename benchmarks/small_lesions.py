@@ -29,6 +29,7 @@ MODELS = {
     "abmil-every-tile-plain": ("abmil", "--no-augment"),
     "centroids": ("protomixer",),
     "guided": ("protomixer", "--guided"),
+    "guided-augmented": ("protomixer", "--guided", "--augment"),
     "guided-normalized": ("protomixer", "--guided", "--normalize"),
 }
 

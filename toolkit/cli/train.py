@@ -65,7 +65,9 @@ def train_slide_model(
     guide: Annotated[Path | None, _model("The run that guided packed or merged bags.")] = None,
     epochs: Epochs = None,
     learning_rate: Annotated[float | None, _model("The peak learning rate.")] = None,
-    augment: Annotated[bool, _model("Train with noise, and with parts of each bag hidden.")] = True,
+    augment: Annotated[
+        bool | None, _model("Train with noise and dropout. On, except with --guided.")
+    ] = None,
     site_damping: Annotated[
         float | None, _model("Turns down what tells sites apart. 0 is off.")
     ] = None,
@@ -100,7 +102,7 @@ def train_slide_model(
         alpha=alpha,
         remix=REMIX if remix else None,
         instance_loss=INSTANCE_LOSS if instance_loss else None,
-        **{} if augment else NO_AUGMENTATION,
+        **{} if (not guided if augment is None else augment) else NO_AUGMENTATION,
     )
     sources, protocol = _study(locals())
     from toolkit.models.train import train

@@ -1,6 +1,6 @@
 """Each slide model's network and training, as data. Nothing here imports torch."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -12,7 +12,7 @@ Domain = Literal["none", "slide", "site"]
 
 # ReMix's and CLAM's published values, for the options that switch them on.
 REMIX, INSTANCE_LOSS = 0.5, 0.3
-NO_AUGMENTATION = {"noise": 0.0, "input_dropout": 0.0, "token_dropout": 0.0}
+NO_AUGMENTATION: dict[str, Any] = {"noise": 0.0, "input_dropout": 0.0, "token_dropout": 0.0}
 
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Weight = Annotated[float, Meta(ge=0, le=1e6)]

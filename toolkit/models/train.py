@@ -27,7 +27,7 @@ from toolkit.models.inputs import Inputs, cluster_members, find_guide, pick_exem
 from toolkit.models.marks import patient_mark, seen_tensor
 from toolkit.models.results import write_results
 from toolkit.models.runs import Card, ModelFile
-from toolkit.models.settings import Settings, check_ranges
+from toolkit.models.settings import NO_AUGMENTATION, Settings, check_ranges, settings_for
 from toolkit.models.study import (
     FINAL,
     Sources,
@@ -62,7 +62,9 @@ def train(
     within each fold. `guide` is the run behind bags that were guided elsewhere. The same call
     goes on with a run that was killed.
     """
-    settings, protocol = settings or Settings(), protocol or Protocol()
+    # Noise drowns the few tiles that the second pass is after.
+    settings = settings or settings_for("protomixer", **NO_AUGMENTATION if guided else {})
+    protocol = protocol or Protocol()
     check_ranges(settings)
     check_ranges(protocol)
     chosen_device = choose_device(device)
