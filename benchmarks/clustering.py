@@ -61,4 +61,4 @@ def compare(features, slides):
 if __name__ == "__main__":
     compare(imported("synthetic", map(synthetic_features, range(100, 100 + SLIDES))), COMPARED)
     for dataset in sys.argv[1:]:
-        compare(Path(dataset), 200)
+        compare(Path(dataset), 100)

@@ -13,7 +13,9 @@ SAMPLE_PER_CLUSTER = 512
 SKETCH_DIM = 64
 NEAREST = 4
 MAX_PASSES = 30
-SETTLED = 3e-4  # stop once a pass lowers the inertia by less than this share
+SETTLED = 5e-4  # stop once moving the centres lowers the inertia by less than this share
+SMALL_SLIDE = 512
+_NOT_FINITE = "The features have non-finite values. Embed or import the slide again."
 _BLOCK_BYTES = 1 << 19  # a block stays in the cache between its two products
 
 
@@ -23,12 +25,10 @@ def make_bag(features: Array, clustering: Clustering) -> tuple[Bag, Array]:
     On one BLAS thread, the result depends on the features and the settings alone.
     """
     points = np.ascontiguousarray(features, np.float32)
-    if not np.isfinite(_squares(points)).all():
-        raise SlideError("The features have non-finite values. Embed or import the slide again.")
     if clustering.normalize:
         points = _unit(points)
     labels = _refine(points, _search(points, clustering.k, clustering.seed), clustering.k)
-    return _summarise(points, labels)
+    return _summarise(points, _polish(points, labels) if len(points) <= SMALL_SLIDE else labels)
 
 
 def nearest_tiles(features: Array, bag: Bag, labels: Array, clustering: Clustering) -> Array:
@@ -56,6 +56,8 @@ def _search(points: Array, k: int, seed: int) -> Array:
     rng = np.random.default_rng(seed)
     size = min(len(points), SAMPLE_PER_CLUSTER * k, max(16_384, 8 * k))
     sample = points[np.sort(rng.choice(len(points), size, replace=False))]
+    if not np.isfinite(sample).all():
+        raise SlideError(_NOT_FINITE)
     if len(sample) <= k:
         return sample
     sketch = _sketch(sample - sample.mean(0), max(SKETCH_DIM, 2 * k), rng)
@@ -93,25 +95,50 @@ def _refine(points: Array, centres: Array, k: int) -> Array:
     """Lloyd's passes over all tiles. Returns each tile's cluster."""
     origin = centres.mean(0)  # features far from zero would lose their differences in float32
     labels, distances = np.empty(len(points), np.int64), np.empty(len(points), np.float32)
-    centres, previous = centres - origin, np.inf
+    squares = np.concatenate([_squares(points[rows] - origin) for rows in _blocks(points)])
+    if not np.isfinite(squares).all():
+        raise SlideError(_NOT_FINITE)
+    centres = centres - origin
     for _ in range(MAX_PASSES):
-        sums, halves = np.zeros(centres.shape), (centres**2).sum(1) / 2
-        one_hot = np.eye(len(centres), dtype=np.float32)
+        sums, halves = np.zeros(centres.shape), _squares(centres) / 2
+        one_hot, offsets = np.eye(len(centres), dtype=np.float32), halves + centres @ origin
         for rows in _blocks(points):
-            block = points[rows] - origin
-            scores = halves - block @ centres.T
-            labels[rows] = scores.argmin(1)
-            distances[rows] = 2 * scores.min(1) + _squares(block)
-            sums += one_hot[labels[rows]].T @ block
+            scores = offsets - points[rows] @ centres.T
+            labels[rows], distances[rows] = scores.argmin(1), scores.min(1)
+            sums += one_hot[labels[rows]].T @ points[rows]
+        distances = 2 * distances + squares
         counts = np.bincount(labels, minlength=len(centres))
-        centres = (sums[counts > 0] / counts[counts > 0, None]).astype(np.float32)
-        inertia = distances.sum(dtype=np.float64)
-        if len(centres) < min(k, len(points)) and distances.max() > 1e-5 * halves.max():
+        before, used = centres, counts > 0
+        centres = (sums[used] / counts[used, None] - origin).astype(np.float32)
+        farthest = points[distances.argmax()]
+        if len(centres) < k and (points[labels == labels[distances.argmax()]] != farthest).any():
             # A cluster went empty although tiles still differ: restart it at the farthest.
-            centres = np.vstack([centres, points[distances.argmax()] - origin])
-        elif previous - inertia <= SETTLED * inertia:
+            centres = np.vstack([centres, farthest - origin])
+        elif counts[used] @ _squares(centres - before[used]) <= SETTLED * max(distances.sum(), 0):
             break
-        previous = inertia
+    return labels
+
+
+def _polish(points: Array, labels: Array) -> Array:
+    """Hartigan's moves of single tiles. In a small slide a tile holds its own centre close, and
+    Lloyd's passes stop far too early."""
+    centred = points - points.mean(0, dtype=np.float64)
+    products, labels = centred @ centred.T, np.unique(labels, return_inverse=True)[1]
+    tiles, members = np.arange(len(points)), np.eye(labels.max() + 1)[labels]
+    to_sums = products @ members
+    for _ in tiles:
+        counts, lengths = members.sum(0), (members * to_sums).sum(0)
+        distances = products.diagonal()[:, None] - 2 * to_sums / counts + lengths / counts**2
+        own = counts[labels]
+        saved = distances[tiles, labels] * np.where(own > 1, own / (own - 1).clip(1), 0)
+        gains = np.where(members, 0, saved[:, None] - distances * counts / (counts + 1))
+        tile, cluster = np.unravel_index(gains.argmax(), gains.shape)
+        if gains[tile, cluster] <= 1e-9 * products.trace():
+            break
+        for column, sign in ((labels[tile], -1), (cluster, 1)):
+            members[tile, column] += sign
+            to_sums[:, column] += sign * products[tile]
+        labels[tile] = cluster
     return labels
 
 
