@@ -19,6 +19,9 @@ Tensors = dict[str, Array]
 
 MAX_HEADER_BYTES = 1 << 16
 _STREAM_HEADER_BYTES = 504
+_DTYPES = {"BOOL": "?"} | {
+    f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)
+}
 
 
 def encode(tensors: Mapping[str, Array], kind: str) -> bytes:
@@ -27,18 +30,28 @@ def encode(tensors: Mapping[str, Array], kind: str) -> bytes:
 
 
 def read(path: Path, kind: str) -> Tensors:
-    with path.open("rb") as file:
-        if int.from_bytes(file.read(8), "little") > MAX_HEADER_BYTES:
+    with path.open("rb") as data:
+        if (header_bytes := int.from_bytes(data.read(8), "little")) > MAX_HEADER_BYTES:
             raise Refused(
                 f"{path} is not a {kind} file, or is damaged: its header claims more than "
                 f"{MAX_HEADER_BYTES} bytes. Check the path, or copy the file again."
             )
-    try:
-        with safe_open(path, framework="numpy", backend="pread") as file:
-            check_tag((file.metadata() or {}).get("format"), kind, path)
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (SafetensorError, TypeError, AttributeError) as error:  # the last two: foreign dtypes
-        raise Refused(f"{path} is damaged or cut off ({error}). Copy it again.") from error
+        try:
+            with safe_open(path, framework="numpy", backend="pread") as file:
+                check_tag((file.metadata() or {}).get("format"), kind, path)
+                layout = {name: file.get_slice(name) for name in file.offset_keys()}
+                # numpy's own memory comes in huge pages, which fill far faster than the library's.
+                arrays = {
+                    name: np.empty(part.get_shape(), _DTYPES[part.get_dtype()])
+                    for name, part in layout.items()
+                }
+        except (SafetensorError, KeyError, ValueError) as error:
+            raise Refused(f"{path} is damaged or cut off ({error}). Copy it again.") from error
+        data.seek(8 + header_bytes)
+        for array in arrays.values():
+            if data.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+                raise Refused(f"{path} changed while it was read. Try again once it is written.")
+        return arrays
 
 
 def stream_features(path: Path, pieces: Iterable[tuple[Array, Array]], dim: int) -> int:
