@@ -1,6 +1,6 @@
 """`toolkit embed` on a CPU, beside LazySlide, open_clip and the CPU's own limit.
 
-Usage: python -m benchmarks.embedding [lazyslide] [steady] [clip] [small] [memory]
+Usage: python -m benchmarks.embedding [lazyslide] [steady] [clip] [small] [memory] [growth]
 LAZYSLIDE_PYTHON names the Python of an environment that has LazySlide.
 """
 
@@ -139,7 +139,20 @@ def memory():
     show("one slide", *embed(slide_with(100_000, 0.499, source="carcinoma")))
 
 
+def growth():
+    """`memory` in a tenth of the time: the network sees each tile shrunk to 48 pixels."""
+    script = (
+        "import dataclasses, pathlib, sys, toolkit;"
+        "from toolkit.embedding.registry import load_encoder;"
+        "small = dataclasses.replace(load_encoder('resnet50-trunc'), size=(48, 48));"
+        "slide, out = map(pathlib.Path, sys.argv[1:]);"
+        "toolkit.embed([slide], out, encoder=small, device='cpu')"
+    )
+    slide, out = slide_with(100_000, 0.499, source="carcinoma"), fresh("features")
+    show("one slide", measure(sys.executable, "-c", script, slide, out), tiles_in(out))
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (lazyslide, steady, clip, small, memory)}
+    parts = {part.__name__: part for part in (lazyslide, steady, clip, small, memory, growth)}
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()
