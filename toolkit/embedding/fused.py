@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from toolkit.embedding.encoder import Normalise
+from toolkit.embedding.winograd import Winograd
 
 _GLASS = 236
 _PLAIN = (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Identity, nn.Sequential, BasicBlock, Bottleneck)
@@ -40,9 +41,15 @@ class FusedConv:
         self.bias, self.relu = folded.bias.to(device, dtype), relu
         self.stride, self.padding = conv.stride, conv.padding
         self.dilation, self.groups = conv.dilation, conv.groups
+        geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
+        suits = geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and dtype == torch.float32
+        pays = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+        self.winograd = Winograd(self.weight, self.bias) if suits and pays else None
 
     def __call__(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         """The convolution of `x`, plus `skip`, which may be overwritten."""
+        if self.winograd:
+            return self.winograd(x, skip).relu_() if self.relu else self.winograd(x, skip)
         return self._cudnn(x, skip) if x.is_cuda else self._onednn(x, skip)
 
     def _onednn(self, x: Tensor, skip: Tensor | None) -> Any:

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from toolkit.embedding.encoder import Encoder, Normalise
 from toolkit.embedding.fused import FusedConv, FusedResNet, max_pool
+from toolkit.embedding.winograd import Winograd
 
 _ops = torch.ops.mkldnn
 
@@ -22,17 +23,21 @@ class _Transposed:
     def __init__(self, conv: FusedConv) -> None:
         self.conv, self.weight = conv, conv.weight
         self.packed: Tensor | None = None
+        self.winograd = Winograd(self._flipped()) if conv.winograd else None
+
+    def _flipped(self) -> Tensor:
+        return self.weight.transpose(0, 1).flip(2, 3).contiguous(memory_format=torch.channels_last)
 
     def __call__(self, gradient: Tensor, like: Tensor, plus: Tensor | None = None) -> Any:
         """`like` has the input's size. `plus` is added, and may be overwritten."""
         conv = self.conv
+        if self.winograd:
+            return self.winograd(gradient, plus)
         if conv.stride == (1, 1) and conv.groups == 1:
             geometry = conv.padding, conv.stride, conv.dilation, 1
             if self.packed is None:
-                flipped = self.weight.transpose(0, 1).flip(2, 3)
-                flipped = flipped.contiguous(memory_format=torch.channels_last)
                 self.packed = _ops._reorder_convolution_weight(
-                    flipped, *geometry, list(gradient.shape)
+                    self._flipped(), *geometry, list(gradient.shape)
                 )
             call = gradient, self.packed, None, *geometry
             if plus is None:
