@@ -18,7 +18,7 @@ from toolkit.models.batch import Slide
 from toolkit.models.compute import torch_threads
 from toolkit.models.fit import Trainer, TrainingSet
 from toolkit.models.runs import Card
-from toolkit.models.settings import NO_AUGMENTATION, Settings, settings_for
+from toolkit.models.settings import Settings, settings_for
 
 DIM, TILES, K = 1024, 10_000, 8
 # Name: settings, vectors a slide, slides, threads.
@@ -26,7 +26,7 @@ CASES = {
     "ProtoMixer": (settings_for("protomixer"), K, 720, 1),
     "ProtoMixer, paper preset": (settings_for("protomixer", "paper"), K, 6, None),
     "Attention MIL, every tile": (settings_for("abmil"), TILES, 12, None),
-    "The same, without augmentation": (settings_for("abmil", **NO_AUGMENTATION), TILES, 12, None),
+    "The same, without augmentation": (settings_for("abmil", augment=False), TILES, 12, None),
 }
 
 

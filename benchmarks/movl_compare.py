@@ -15,9 +15,9 @@ from PIL import Image
 
 from benchmarks.common import SCRATCH, data_folder
 from formats.files import atomic
-from toolkit.movl.data.study import Source
-from toolkit.movl.settings import Settings
-from toolkit.movl.train import train
+from toolkit.movl.data.study import ImageSource
+from toolkit.movl.settings import MovlSettings
+from toolkit.movl.train import train_movl
 
 Sizes = dict[str, int]
 
@@ -76,9 +76,9 @@ def main() -> None:
     print("| Data | Settings | Accuracy, % (95 % interval) | AUROC |\n|---|---|---|---|")
     for data, changes in (run for group in sys.argv[1:] or GROUPS for run in GROUPS[group]):
         name = "-".join(map(str, ["movl", data, *changes.values()]))
-        settings = Settings(**BUDGET | changes)
+        settings = MovlSettings(**BUDGET | changes)
         images = subset(data, 2 if "backbone" in changes else 1)
-        metrics = train(Source(images=images), SCRATCH / name, settings=settings)
+        metrics = train_movl(ImageSource(images=images), SCRATCH / name, settings=settings)
         accuracy, (low, high) = metrics["accuracy"]["mean"], metrics["accuracy"]["ci95"]
         shown = ", ".join(f"{key} {value}" for key, value in changes.items())
         figures = f"{100 * accuracy:.1f} ({100 * low:.1f} to {100 * high:.1f})"

@@ -17,10 +17,10 @@ from toolkit.movl.fit import Fit
 from toolkit.movl.learner import Examples, Learner
 from toolkit.movl.losses import LOSSES, LossFunction, cross_entropy, joint, probability_of
 from toolkit.movl.probe import blank_probe
-from toolkit.movl.settings import Settings
+from toolkit.movl.settings import MovlSettings
 
 IMAGES = 3072
-SETTINGS = Settings(epochs=1, batch_size=64, learning_rate=0.01)
+SETTINGS = MovlSettings(epochs=1, batch_size=64, learning_rate=0.01)
 
 
 def weighted(prompted: Tensor, plain: Tensor, labels: Tensor, alpha: float) -> Tensor:

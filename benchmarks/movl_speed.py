@@ -28,9 +28,9 @@ from toolkit.movl.learner import Examples, Learner
 from toolkit.movl.losses import joint
 from toolkit.movl.probe import Probe, blank_probe
 from toolkit.movl.prompt import Prompt
-from toolkit.movl.settings import BATCH_SIZE, Settings
+from toolkit.movl.settings import BATCH_SIZE, MovlSettings
 
-EPOCHS, PLAIN_STEPS, FAST_STEPS = Settings().epochs, 2, 4
+EPOCHS, PLAIN_STEPS, FAST_STEPS = MovlSettings().epochs, 2, 4
 
 
 class Bench:
@@ -65,7 +65,7 @@ class Bench:
     def fast_backward(self, runner: Backbone, count: int) -> Callable[[np.ndarray], object]:
         read = self.pixels.__getitem__
         plain = torch.cat(list(runner.features(read, np.arange(count), None))).cpu().numpy()
-        learner = Learner(runner, self.probe, Settings())
+        learner = Learner(runner, self.probe, MovlSettings())
         learner.prompt = self.prompt
         data, random = Examples(read, self.labels, plain), np.random.default_rng(0)
         return lambda rows: learner.backward("mix", data, rows, random)

@@ -20,10 +20,15 @@ if TYPE_CHECKING:
     from toolkit.inspection import inspect as inspect
     from toolkit.inspection import verify as verify
     from toolkit.loading import load_bags as load_bags
+    from toolkit.models.compare import compare as compare
     from toolkit.models.runs import pack_run as pack_run
     from toolkit.models.settings import settings_for as settings_for
     from toolkit.models.study import Sources as Sources
+    from toolkit.models.sweep import sweep as sweep
     from toolkit.models.train import train as train
+    from toolkit.movl.data.study import ImageSource as ImageSource
+    from toolkit.movl.settings import MovlSettings as MovlSettings
+    from toolkit.movl.train import train_movl as train_movl
     from toolkit.prediction import predict as predict
     from toolkit.prototypes.step import cluster as cluster
     from toolkit.report.step import write_report as write_report
@@ -48,6 +53,11 @@ _HOMES = {
     "settings_for": "toolkit.models.settings",
     "Sources": "toolkit.models.study",
     "train": "toolkit.models.train",
+    "compare": "toolkit.models.compare",
+    "sweep": "toolkit.models.sweep",
+    "ImageSource": "toolkit.movl.data.study",
+    "MovlSettings": "toolkit.movl.settings",
+    "train_movl": "toolkit.movl.train",
     "predict": "toolkit.prediction",
     "cluster": "toolkit.prototypes.step",
     "write_report": "toolkit.report.step",

@@ -13,8 +13,10 @@ from formats.pack import Pack
 from formats.records import MADE_WITH
 from formats.verify import verify as verify_data
 from toolkit.models.runs import describe_run, is_run, verify_run
+from toolkit.paths import takes_paths
 
 
+@takes_paths
 def inspect(path: Path) -> dict[str, Any]:
     """What a dataset, pack or run holds, as plain values."""
     if is_run(path):
@@ -42,6 +44,7 @@ def inspect(path: Path) -> dict[str, Any]:
     }
 
 
+@takes_paths
 def verify(path: Path) -> list[str]:
     """A line for each piece of damage in a dataset, pack or run. Empty when it is whole."""
     if is_run(path):

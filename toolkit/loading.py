@@ -9,6 +9,7 @@ import numpy as np
 
 from formats.errors import Refused
 from formats.tensors import Array
+from toolkit.paths import takes_paths
 from toolkit.sharing.collection import open_collection
 
 
@@ -38,6 +39,7 @@ class Bags:
         }
 
 
+@takes_paths
 def load_bags(
     inputs: Sequence[Path], *, labels: Path | None = None, assume_compatible: bool = False
 ) -> Bags:

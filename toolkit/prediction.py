@@ -6,10 +6,12 @@ from pathlib import Path
 from formats.errors import Refused
 from toolkit.models.predict import Predictions
 from toolkit.models.runs import read_model
+from toolkit.paths import takes_paths
 from toolkit.report.heatmaps import HeatMaps
 from toolkit.slides.options import DEFAULT_READING, Reading
 
 
+@takes_paths
 def predict(
     run: Path,
     inputs: Sequence[Path],

@@ -74,6 +74,8 @@ def test_a_guide_travels_and_better_bags_come_back(cohort, other, run, tmp_path)
     with pytest.raises(Refused, match="Pass that run with --guide"):
         train(sources, tmp_path / "second")
     train(sources, tmp_path / "second", guide=run, protocol=TWO_FOLDS)
+    augmented = [runs.read_model(r).card.settings["augment"] for r in (run, tmp_path / "second")]
+    assert augmented == [True, False]
     found = predict(tmp_path / "second", [cohort.features], tmp_path / "p.csv").table
     assert found["predicted"].to_list() == [None, *cohort.table["label"][1:]]  # 3 tiles are too few
     with pytest.raises(Refused, match="guide: "):

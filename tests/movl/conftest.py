@@ -7,7 +7,7 @@ from formats.recipe import Tiling
 from tests.movl.pictures import class_folders
 from tests.support import slide
 from toolkit.models.compute import torch_threads
-from toolkit.movl.settings import Settings
+from toolkit.movl.settings import MovlSettings
 from toolkit.tiling.step import tile
 
 
@@ -37,7 +37,7 @@ def backbone(tmp_path_factory):
 @pytest.fixture(scope="session")
 def settings(backbone):
     small = {"backbone": backbone, "epochs": 4, "prompt_size": 4, "batch_size": 8}
-    return lambda **changes: Settings(**small | changes)
+    return lambda **changes: MovlSettings(**small | changes)
 
 
 @pytest.fixture(scope="session")

@@ -15,14 +15,16 @@ from tests.support import tiles_of
 from toolkit.cohort.labels import LabelOptions
 from toolkit.movl.data.annotations import annotate
 from toolkit.movl.data.pixels import decode, to_8_bits
-from toolkit.movl.data.study import Source, plan_study
+from toolkit.movl.data.study import ImageSource, plan_study
 
 RED = picture("red", 0, (21, 34))
 
 
 @pytest.fixture
 def plan(tmp_path):
-    return lambda images, seed=0, **more: plan_study(Source(images=images, **more), seed, tmp_path)
+    return lambda images, seed=0, **more: plan_study(
+        ImageSource(images=images, **more), seed, tmp_path
+    )
 
 
 def parts_by(study, key):

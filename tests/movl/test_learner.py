@@ -17,7 +17,7 @@ from toolkit.movl.losses import joint
 from toolkit.movl.probe import Probe, check_matchable, matched_probe, text_probe
 from toolkit.movl.prompt import Prompt, build_prompt
 from toolkit.movl.run import published_learning_rate
-from toolkit.movl.settings import Settings
+from toolkit.movl.settings import MovlSettings
 
 CPU = torch.device("cpu")
 VIT = "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -32,7 +32,7 @@ def small(name, side):
 
 def gradients(encoder, precision, *, count=20, device=CPU, lots=0, **changes):
     """The fast path's loss and gradients, and those of plain autograd in fp32."""
-    settings = Settings(prompt_size=7, init="random", **changes)
+    settings = MovlSettings(prompt_size=7, init="random", **changes)
     rows, mode = np.arange(count), encoder.interpolation
     mean, std = (torch.tensor(v).view(3, 1, 1) for v in (encoder.mean, encoder.std))
 

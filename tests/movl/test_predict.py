@@ -22,9 +22,9 @@ from toolkit.models import train as slide_models
 from toolkit.models.settings import settings_for
 from toolkit.models.study import Sources
 from toolkit.movl.adapted import load_adapted
-from toolkit.movl.data.study import Source
+from toolkit.movl.data.study import ImageSource
 from toolkit.movl.predict import predict
-from toolkit.movl.train import train
+from toolkit.movl.train import train_movl
 from toolkit.prototypes.step import cluster
 from toolkit.sharing.merging import merge
 from toolkit.sharing.packing import pack
@@ -38,10 +38,10 @@ def run(tmp_path_factory, tiled, settings):
     for number in range(3):
         (folder / f"s{number}.geojson").write_text(json.dumps([box("Left", 0, 560)]))
     (folder / "t.csv").write_text("slide_id,split\ns0,train\ns1,val\ns2,test")
-    source = Source(
+    source = ImageSource(
         images=tiled / "tiles", labels=folder / "t.csv", annotations=folder, background="Right"
     )
-    train(source, folder / "run", settings=settings(precision="fp32"))
+    train_movl(source, folder / "run", settings=settings(precision="fp32"))
     return folder / "run"
 
 

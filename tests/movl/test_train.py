@@ -12,10 +12,10 @@ from toolkit.embedding.registry import load_encoder
 from toolkit.models import runs
 from toolkit.movl import fit, run
 from toolkit.movl.backbone import Backbone
-from toolkit.movl.data.study import Source
+from toolkit.movl.data.study import ImageSource
 from toolkit.movl.learner import Learner
 from toolkit.movl.predict import predict
-from toolkit.movl.train import train
+from toolkit.movl.train import train_movl
 
 
 def probabilities(table):
@@ -41,7 +41,7 @@ def test_every_strategy_trains_its_own_parts(tmp_path, monkeypatch, colours, set
     encoder = load_encoder(chosen.backbone)
     before = {name: tensor.clone() for name, tensor in encoder.module.state_dict().items()}
     monkeypatch.setattr(run, "load_encoder", lambda name: encoder)
-    metrics = train(Source(images=colours), out, settings=chosen)
+    metrics = train_movl(ImageSource(images=colours), out, settings=chosen)
 
     assert all(torch.equal(t, before[name]) for name, t in encoder.module.state_dict().items())
     model, curve = runs.read_model(out), pl.read_csv(out / runs.CURVES)
@@ -69,7 +69,7 @@ def test_every_strategy_trains_its_own_parts(tmp_path, monkeypatch, colours, set
 def test_lp_vp_leaves_the_probe_as_lp_made_it(tmp_path, colours, settings):
     for strategy, epochs in (("lp", 1), ("lp-vp", 2)):
         chosen = settings(strategy=strategy, epochs=epochs)
-        train(Source(images=colours), tmp_path / strategy, settings=chosen)
+        train_movl(ImageSource(images=colours), tmp_path / strategy, settings=chosen)
     alone, followed = (runs.read_model(tmp_path / name).weights for name in ("lp", "lp-vp"))
     assert np.array_equal(alone["probe.weight"], followed["probe.weight"])
 
@@ -82,7 +82,7 @@ def test_lp_passes_each_image_through_the_backbone_once(tmp_path, monkeypatch, c
         return call(self, images, pattern)
 
     monkeypatch.setattr(Backbone, "__call__", counted)
-    train(Source(images=colours), tmp_path, settings=settings(strategy="lp", epochs=7))
+    train_movl(ImageSource(images=colours), tmp_path, settings=settings(strategy="lp", epochs=7))
     assert sum(counts) == 60
 
 
@@ -97,7 +97,7 @@ def test_validation_picks_the_epoch_and_the_test_is_scored_once(tmp_path, monkey
         return np.eye(3)[(data.labels[rows] + (len(states) != 2)) % 3]
 
     monkeypatch.setattr(Learner, "probabilities", best_in_the_second_epoch)
-    metrics = train(Source(images=folder), tmp_path / "run", settings=settings())
+    metrics = train_movl(ImageSource(images=folder), tmp_path / "run", settings=settings())
     assert ([size for size, _ in states], metrics["best_epoch"]) == ([6, 6, 6, 6, 9], 2)
     kept = runs.read_model(tmp_path / "run").weights["probe.weight"]
     assert [np.array_equal(kept, state) for _, state in states] == [0, 1, 0, 0, 1]
@@ -105,8 +105,8 @@ def test_validation_picks_the_epoch_and_the_test_is_scored_once(tmp_path, monkey
 
 @pytest.mark.parametrize(("strategy", "steps"), [("lp-mix", 13), ("lp-mix", 10), ("full", 7)])
 def test_a_killed_run_resumes_exactly(tmp_path, monkeypatch, colours, settings, strategy, steps):
-    source, chosen = Source(images=colours), settings(strategy=strategy, prompt="random-patch")
-    train(source, tmp_path / "whole", settings=chosen)
+    source, chosen = ImageSource(images=colours), settings(strategy=strategy, prompt="random-patch")
+    train_movl(source, tmp_path / "whole", settings=chosen)
     calls, backward = [], Learner.backward
 
     def dying(*arguments):
@@ -118,11 +118,11 @@ def test_a_killed_run_resumes_exactly(tmp_path, monkeypatch, colours, settings, 
     monkeypatch.setattr(Learner, "backward", dying)
     monkeypatch.setattr(fit, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     with pytest.raises(KeyboardInterrupt):
-        train(source, tmp_path / "killed", settings=chosen)
+        train_movl(source, tmp_path / "killed", settings=chosen)
     with pytest.raises(Refused, match="seed: 0"):
-        train(source, tmp_path / "killed", settings=settings(seed=1))
+        train_movl(source, tmp_path / "killed", settings=settings(seed=1))
     for _ in range(2):
-        train(source, tmp_path / "killed", settings=chosen)
+        train_movl(source, tmp_path / "killed", settings=chosen)
     assert len(calls) == 20 + 1
     for name in (runs.MODEL, runs.METRICS, runs.PREDICTIONS):
         assert (tmp_path / "killed" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
@@ -137,7 +137,7 @@ def test_settings_that_cannot_work_are_refused(tmp_path, colours, settings):
         "out of range": {"learning_rate": -1.0},
     }.items():
         with pytest.raises(Refused, match=cause):
-            train(Source(images=colours), tmp_path / "run", settings=settings(**changes))
+            train_movl(ImageSource(images=colours), tmp_path / "run", settings=settings(**changes))
     assert not (tmp_path / "run").exists()
 
 

@@ -7,9 +7,9 @@ from PIL import Image
 import toolkit
 from formats.records import Record
 from toolkit.demo.synthetic import GLASS, draw_slide, write_slide
-from toolkit.movl.data.study import Source
-from toolkit.movl.settings import Settings
-from toolkit.movl.train import train as train_movl
+from toolkit.movl.data.study import ImageSource
+from toolkit.movl.settings import MovlSettings
+from toolkit.movl.train import train_movl
 from toolkit.report.heatmaps import HeatMaps, Painter
 
 SIDE = 896
@@ -75,8 +75,8 @@ def test_movls_map_lights_up_and_its_report_shows_the_prompt(cohort, tmp_path):
         (tmp_path / "images" / name).mkdir(parents=True, exist_ok=True)
         tile = draw_slide(672, seed, lesion=name == "lesion")[224:-224, 224:-224]
         Image.fromarray(tile).save(tmp_path / "images" / name / f"{seed}.png")
-    settings = Settings(epochs=4, batch_size=4)
-    train_movl(Source(images=tmp_path / "images"), tmp_path / "run", settings=settings)
+    settings = MovlSettings(epochs=4, batch_size=4)
+    train_movl(ImageSource(images=tmp_path / "images"), tmp_path / "run", settings=settings)
     options = {"heatmaps": tmp_path / "maps", "heatmap_class": "lesion"}
     toolkit.predict(tmp_path / "run", [cohort / "new.tif"], tmp_path / "p.csv", **options)
     assert_lights_up(tmp_path / "maps", "probability of lesion")

@@ -85,11 +85,11 @@ def movl(
     """Adapt a frozen backbone to labelled images, with a visual prompt and a linear probe."""
     options: dict[str, Any] = locals() | {"class_text": _phrases(class_text or [])}
     from toolkit.cohort.labels import LabelOptions
-    from toolkit.movl.data.study import Source
-    from toolkit.movl.settings import Settings
-    from toolkit.movl.train import train
+    from toolkit.movl.data.study import ImageSource
+    from toolkit.movl.settings import MovlSettings
+    from toolkit.movl.train import train_movl
 
-    source = Source(
+    source = ImageSource(
         images=images,
         labels=labels,
         label_options=table.label_options(
@@ -99,8 +99,8 @@ def movl(
         background=background,
         hold_out=hold_out or (),
     )
-    settings = Settings(**{name: options[name] for name in Settings.__struct_fields__})
-    metrics = train(source, out, settings=settings, device=device)
+    settings = MovlSettings(**{name: options[name] for name in MovlSettings.__struct_fields__})
+    metrics = train_movl(source, out, settings=settings, device=device)
     log.info(
         f"train: accuracy {metrics['accuracy']['mean']:.3f} on {metrics['n_images']['test']:,} "
         f"test images, from epoch {metrics['best_epoch']}. The run is in {out}."

@@ -66,7 +66,7 @@ def train_slide_model(
     epochs: Epochs = None,
     learning_rate: Annotated[float | None, _model("The peak learning rate.")] = None,
     augment: Annotated[
-        bool | None, _model("Train with noise and dropout. On, except with --guided.")
+        bool | None, _model("Train with noise and dropout. On, except on guided bags.")
     ] = None,
     site_damping: Annotated[
         float | None, _model("Turns down what tells sites apart. 0 is off.")
@@ -90,7 +90,7 @@ def train_slide_model(
     assume_compatible: shared.AssumeCompatible = False,
     device: Device = "auto",
 ) -> None:
-    from toolkit.models.settings import INSTANCE_LOSS, NO_AUGMENTATION, REMIX, settings_for
+    from toolkit.models.settings import INSTANCE_LOSS, REMIX, settings_for
 
     settings = settings_for(
         str(context.info_name),
@@ -102,7 +102,7 @@ def train_slide_model(
         alpha=alpha,
         remix=REMIX if remix else None,
         instance_loss=INSTANCE_LOSS if instance_loss else None,
-        **{} if (not guided if augment is None else augment) else NO_AUGMENTATION,
+        augment=augment,
     )
     sources, protocol = _study(locals())
     from toolkit.models.train import train

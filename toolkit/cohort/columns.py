@@ -9,6 +9,7 @@ import polars as pl
 
 from formats.errors import Refused
 from toolkit.cohort.tables import column_key, read_table
+from toolkit.paths import holds_paths
 
 # In order of preference. They cover CLAM, STAMP, the GDC and HAM10000.
 KNOWN_NAMES = {
@@ -26,6 +27,7 @@ KNOWN_NAMES = {
 WHOLE_NUMBER = r"^(-?[0-9]+)\.0+$"
 
 
+@holds_paths
 @dataclass(frozen=True, kw_only=True)
 class LabelOptions:
     """How to read a label table. Columns are named or, in a table with no header, numbered."""

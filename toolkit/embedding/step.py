@@ -17,6 +17,7 @@ from toolkit.batch.cpus import cpu_count
 from toolkit.batch.isolation import Workers
 from toolkit.batch.runner import WHOLE, Job, Outcome, Summary, Task, dataset_jobs, run_batch
 from toolkit.batch.sharding import Shard
+from toolkit.paths import takes_paths
 from toolkit.slides.options import DEFAULT_READING, Reading
 from toolkit.tiling.cut import cut_to_memory
 from toolkit.tiling.plan import Request
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+@takes_paths
 def embed(
     inputs: Sequence[Path],
     out: Path,
@@ -68,15 +70,7 @@ def embed(
         engine = stack.enter_context(
             Engine(model, size=tiling.size, device=device, precision=precision, threads=cores)
         )
-        embedding = Embedding(
-            encoder=model.name,
-            architecture=model.architecture,
-            weights=model.weights,
-            preprocessing=model.preprocessing,
-            pooling=model.pooling,
-            dim=engine.dim,
-            precision=precision,
-        )
+        embedding = describe(model, engine.dim, precision)
         del model  # the engine has its own copy
         output = DatasetWriter(out, "features", Recipe(tiling=tiling, embedding=embedding))
         log.info(f"embed: {embedding.encoder} in {engine.precision} on {engine.device}")
@@ -111,6 +105,19 @@ def embed(
         return run_batch(
             "embed", jobs, embed_slide, [output], concurrency=engine.slides_at_once, shard=shard
         )
+
+
+def describe(encoder: "Encoder", dim: int, precision: Precision = "auto") -> Embedding:
+    """What a recipe records of an encoder."""
+    return Embedding(
+        encoder=encoder.name,
+        architecture=encoder.architecture,
+        weights=encoder.weights,
+        preprocessing=encoder.preprocessing,
+        pooling=encoder.pooling,
+        dim=dim,
+        precision=precision,
+    )
 
 
 def _tile_dataset(

@@ -17,6 +17,7 @@ from formats.records import Record
 from formats.tensors import Array, Tensors
 from toolkit.batch.progress import Progress
 from toolkit.exchange.layouts import TRIDENT_DETAILS
+from toolkit.paths import takes_paths
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class _Cohort:
     overlap: int | None
 
 
+@takes_paths
 def export(features: Path, out: Path, *, to: Tool) -> list[str]:
     """Write each slide that has features, and return the ids of those that could not be."""
     dataset = Dataset(features).require("features")

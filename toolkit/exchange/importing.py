@@ -14,6 +14,7 @@ from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.runner import Job, Outcome, Summary, Task, file_signature, run_batch
 from toolkit.exchange.layouts import FeatureFile, read_feature_file
+from toolkit.paths import takes_paths
 from toolkit.slides.names import (
     FEATURE_SUFFIXES,
     find_files,
@@ -24,6 +25,7 @@ from toolkit.slides.names import (
 from toolkit.slides.scale import check_slide_mpp
 
 
+@takes_paths
 def import_features(
     inputs: Sequence[Path],
     out: Path,

@@ -5,8 +5,17 @@ import functools
 import torch
 
 from toolkit.models.batch import Batch, Slide
+from toolkit.models.settings import Settings
 
 NOISE_ROWS = 16_384
+
+
+def augmented(batch: Batch, settings: Settings) -> Batch:
+    if settings.token_dropout:
+        batch = drop_vectors(batch, settings.token_dropout)
+    if settings.noise:
+        batch = add_noise(batch, settings.noise)
+    return drop_features(batch, settings.input_dropout) if settings.input_dropout else batch
 
 
 def drop_vectors(batch: Batch, share: float) -> Batch:

@@ -9,12 +9,14 @@ import polars as pl
 
 from formats.errors import Refused
 from toolkit.models import runs
+from toolkit.paths import takes_paths
 
 log = logging.getLogger(__name__)
 
 COST_COLUMNS = ("seconds_per_epoch", "peak_memory_mb", "peak_gpu_memory_mb")
 
 
+@takes_paths
 def compare(paths: Sequence[Path]) -> pl.DataFrame:
     """A row for each run: its figures, its cost, and the settings that set it apart."""
     for path in paths:

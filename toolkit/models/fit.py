@@ -20,7 +20,7 @@ from formats.tensors import Array
 from toolkit.batch.progress import SECONDS_BETWEEN_LINES
 from toolkit.cohort.folds import Indices
 from toolkit.models.adversary import Adversary, reversal_strength
-from toolkit.models.augment import add_noise, drop_features, drop_vectors, remix
+from toolkit.models.augment import augmented, remix
 from toolkit.models.baselines import AttentionMIL
 from toolkit.models.batch import Batch, Slide
 from toolkit.models.calibration import fit_calibration
@@ -167,12 +167,8 @@ class Trainer:
 
     def _losses(self, batch: Batch, slides: Tensor, strength: float) -> Tensor:
         settings, network, labels = self.settings, self.classifier.network, self._labels[slides]
-        if settings.token_dropout:
-            batch = drop_vectors(batch, settings.token_dropout)
-        if settings.noise:
-            batch = add_noise(batch, settings.noise)
-        if settings.input_dropout:
-            batch = drop_features(batch, settings.input_dropout)
+        if settings.augment is not False:
+            batch = augmented(batch, settings)
         output = network(batch)
         losses = functional.cross_entropy(output.logits, labels, reduction="none")
         if settings.instance_loss and isinstance(network, AttentionMIL):

@@ -23,6 +23,7 @@ from formats.files import parse_json, sha256, write_bytes, write_json
 from formats.recipe import Recipe, differences
 from formats.tensors import Tensors
 from formats.version import NewerFormat, tag
+from toolkit.paths import takes_paths
 
 RUN = "run.json"
 MODEL = "model.safetensors"
@@ -114,6 +115,7 @@ def is_run(path: Path) -> bool:
         return b'"protobag-model/' in file.read(64)
 
 
+@takes_paths
 def pack_run(run: Path, out: Path) -> None:
     """Write the model alone, with no ids, paths or times."""
     model = read_model(run)

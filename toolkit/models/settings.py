@@ -1,6 +1,6 @@
 """Each slide model's network and training, as data. Nothing here imports torch."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -12,7 +12,6 @@ Domain = Literal["none", "slide", "site"]
 
 # ReMix's and CLAM's published values, for the options that switch them on.
 REMIX, INSTANCE_LOSS = 0.5, 0.3
-NO_AUGMENTATION: dict[str, Any] = {"noise": 0.0, "input_dropout": 0.0, "token_dropout": 0.0}
 
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Weight = Annotated[float, Meta(ge=0, le=1e6)]
@@ -32,6 +31,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     standardise: bool = True
     #: How strongly to shrink the directions in which the training sites differ within a class.
     site_damping: Weight = 1.0
+    #: Whether the next three apply. None means yes, except with exemplars, which noise drowns.
+    augment: bool | None = None
     #: The share of a slide's features, and of its vectors, hidden in each training step.
     input_dropout: Share = 0.3
     token_dropout: Share = 0.25
@@ -66,9 +67,7 @@ PRESETS: dict[tuple[str, str], Settings] = {
         dropout=0.5,
         standardise=False,
         site_damping=0.0,
-        input_dropout=0.0,
-        token_dropout=0.0,
-        noise=0.0,
+        augment=False,
         class_balance=0.0,
         calibrate=False,
         optimiser="sgd",

@@ -17,6 +17,7 @@ from toolkit.cohort.folds import Protocol, Split
 from toolkit.cohort.labels import LabelOptions, listed
 from toolkit.models.marks import patient_mark, seen_slides, slide_mark
 from toolkit.models.runs import ModelFile
+from toolkit.paths import holds_paths
 from toolkit.sharing.collection import Collection, Member, open_collection
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 FINAL = "final"
 
 
+@holds_paths
 @dataclass(frozen=True, kw_only=True)
 class Sources:
     """What to train on. `test` is an external set, labelled by `test_labels` or else `labels`."""

@@ -13,11 +13,13 @@ from toolkit.models.compare import compare
 from toolkit.models.settings import Settings
 from toolkit.models.study import Sources, plan_study
 from toolkit.models.train import default_clustering, train
+from toolkit.paths import takes_paths
 from toolkit.prototypes.step import cluster
 
 PAPER_SWEEP = (1, 2, 4, 5, 6, 8, 10, 12, 16)
 
 
+@takes_paths
 def sweep(
     sources: Sources,
     out: Path,

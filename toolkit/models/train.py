@@ -27,7 +27,7 @@ from toolkit.models.inputs import Inputs, cluster_members, find_guide, pick_exem
 from toolkit.models.marks import patient_mark, seen_tensor
 from toolkit.models.results import write_results
 from toolkit.models.runs import Card, ModelFile
-from toolkit.models.settings import NO_AUGMENTATION, Settings, check_ranges, settings_for
+from toolkit.models.settings import Settings, check_ranges
 from toolkit.models.study import (
     FINAL,
     Sources,
@@ -37,12 +37,14 @@ from toolkit.models.study import (
     check_twins,
     plan_study,
 )
+from toolkit.paths import takes_paths
 
 log = logging.getLogger(__name__)
 
 _MODEL_OF = {"mixer": "protomixer", "paper-mixer": "protomixer"}
 
 
+@takes_paths
 def train(
     sources: Sources,
     out: Path,
@@ -62,9 +64,7 @@ def train(
     within each fold. `guide` is the run behind bags that were guided elsewhere. The same call
     goes on with a run that was killed.
     """
-    # Noise drowns the few tiles that the second pass is after.
-    settings = settings or settings_for("protomixer", **NO_AUGMENTATION if guided else {})
-    protocol = protocol or Protocol()
+    settings, protocol = settings or Settings(), protocol or Protocol()
     check_ranges(settings)
     check_ranges(protocol)
     chosen_device = choose_device(device)
@@ -72,6 +72,9 @@ def train(
     check_encoder_is_blind(study)
     recipe = _recipe(study, settings, k=k, normalize=normalize, guided=guided)
     outside_guide = find_guide(study, guide)
+    has_exemplars = guided or outside_guide is not None
+    if settings.augment is None:
+        settings = replace(settings, augment=not has_exemplars)
     model = _MODEL_OF.get(settings.network, settings.network)
     card = Card(
         model=model,
@@ -84,8 +87,8 @@ def train(
         "model": model,
         "k": made and made.k,
         "normalize": made and made.normalize,
+        "guided": has_exemplars,
     }
-    identity |= {"guided": guided or outside_guide is not None}
     identity |= asdict(settings) | asdict(protocol) | study.digests()
     runs.start_run(out, identity)
     if not runs.verify_run(out):

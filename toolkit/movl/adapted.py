@@ -18,7 +18,7 @@ from toolkit.models.runs import ModelFile, is_run, read_model
 from toolkit.movl.probe import Probe, blank_probe
 from toolkit.movl.prompt import Prompt, build_prompt
 from toolkit.movl.seen import saw
-from toolkit.movl.settings import ADAPTED, Settings
+from toolkit.movl.settings import ADAPTED, MovlSettings
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Adapted:
     """`backbone` is frozen or, after `full`, tuned. `white` is the top of the 16-bit range."""
 
     model: ModelFile
-    settings: Settings
+    settings: MovlSettings
     backbone: Encoder
     prompt: Prompt | None
     probe: Probe
@@ -68,7 +68,7 @@ def load_adapted(run: Path, backbone: str | None = None) -> Adapted:
             f"{backbone or base.encoder} has {encoder.weights:.12} or prepares images in another "
             f"way. The original backbone is needed. {remedy}"
         )
-    settings = msgspec.convert(card.settings, Settings)
+    settings = msgspec.convert(card.settings, MovlSettings)
     if settings.strategy == "full":
         module, head = copy.deepcopy((encoder.module, encoder.head))
         own = list(module.state_dict().values())
@@ -85,7 +85,7 @@ def load_adapted(run: Path, backbone: str | None = None) -> Adapted:
 
 def prompt_picture(model: ModelFile) -> Array:
     """The learned prompt as RGB around grey. It needs no backbone."""
-    recipe, settings = model.card.recipe, msgspec.convert(model.card.settings, Settings)
+    recipe, settings = model.card.recipe, msgspec.convert(model.card.settings, MovlSettings)
     assert recipe.embedding
     height, width = map(int, recipe.embedding.preprocessing.split()[0].split("x"))
     prompt = Prompt(settings.prompt, settings.prompt_size, (height, width))

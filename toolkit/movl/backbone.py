@@ -42,7 +42,7 @@ class Backbone:
         keep_freed_memory()
         self.encoder, self.device = encoder, device
         self.precision = _fastest(device) if precision == "auto" else precision
-        self.dtype = DTYPES[self.precision]
+        self.dtype, self._exact = DTYPES[self.precision], precision == "fp32"
         self._resizers: dict[tuple[int, int], Normalise] = {}
         self._fused: PromptedResNet | None = None
         self.module: nn.Module = encoder.module
@@ -96,7 +96,7 @@ class Backbone:
     @property
     def skips_images(self) -> bool:
         """Whether it pays, and is allowed, to spare an image the way back."""
-        return self._fused is not None and self.precision != "fp32"
+        return self._fused is not None and not self._exact
 
     def features(self, read: Read, rows: Array, prompt: Prompt | None) -> Iterator[Tensor]:
         """The features of `rows`, a piece at a time and without gradients."""

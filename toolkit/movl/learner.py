@@ -15,11 +15,11 @@ from toolkit.movl.data.pixels import Read
 from toolkit.movl.losses import LOSSES, probability_of
 from toolkit.movl.probe import Probe
 from toolkit.movl.prompt import build_prompt
-from toolkit.movl.settings import Phase, Settings
+from toolkit.movl.settings import MovlSettings, Phase
 
 # An image whose own class lacks less than this of certainty has a small gradient. It is passed
 # backwards through the backbone only by lot, and then counts for those that were not. The mean
-# stays right, and the noise is less than that of 16-bit rounding. fp32 passes every image.
+# stays right, and the noise is less than 16-bit rounding's. `--precision fp32` passes every image.
 DOUBT = 0.15
 FP16_LOSS_SCALE = 256.0
 FEATURE_ROWS = 4096
@@ -47,7 +47,7 @@ class Examples:
 class Learner(nn.Module):
     """A probe, with a prompt or a tuned backbone. Its state is all that a run learns."""
 
-    def __init__(self, runner: Backbone, probe: Probe, settings: Settings) -> None:
+    def __init__(self, runner: Backbone, probe: Probe, settings: MovlSettings) -> None:
         super().__init__()
         self.runner, self.settings, self.probe = runner, settings, probe
         self.prompt = build_prompt(settings, runner.encoder.size)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from formats.errors import Refused
-from toolkit.movl.settings import PromptKind, Settings
+from toolkit.movl.settings import MovlSettings, PromptKind
 
 BLANK = 0.001
 
@@ -51,7 +51,7 @@ class Prompt(nn.Module):
         return pattern.roll([int(at * n) for at, n in zip(spot, room, strict=True)], (2, 3))
 
 
-def build_prompt(settings: Settings, size: tuple[int, int]) -> Prompt | None:
+def build_prompt(settings: MovlSettings, size: tuple[int, int]) -> Prompt | None:
     """The prompt that a run starts from, if its strategy has one."""
     if not settings.prompted:
         return None

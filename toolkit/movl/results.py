@@ -9,10 +9,11 @@ import polars as pl
 import torch
 
 from formats.files import write_json
-from formats.recipe import Embedding, Recipe
+from formats.recipe import Recipe
 from formats.tensors import Array
 from toolkit.cohort.evaluation import HeldOut, evaluate
 from toolkit.cohort.predictions import prediction_columns, write_csv
+from toolkit.embedding.step import describe
 from toolkit.models import runs
 from toolkit.models.marks import seen_tensor
 from toolkit.models.results import cost
@@ -27,15 +28,7 @@ MAX_LISTED = 1000
 
 def model_file(learner: Learner, study: Study) -> runs.ModelFile:
     """The recipe's `embedding` describes the backbone as it was before training."""
-    encoder, images = learner.runner.encoder, study.images
-    backbone = Embedding(
-        encoder=encoder.name,
-        architecture=encoder.architecture,
-        weights=encoder.weights,
-        preprocessing=encoder.preprocessing,
-        pooling=encoder.pooling,
-        dim=learner.runner.dim,
-    )
+    backbone, images = describe(learner.runner.encoder, learner.runner.dim), study.images
     card = runs.Card(
         model="movl",
         classes=study.classes,

@@ -25,7 +25,7 @@ from toolkit.movl.learner import Examples, Learner
 from toolkit.movl.probe import Probe, blank_probe, check_matchable, matched_probe, text_probe
 from toolkit.movl.prompt import build_prompt
 from toolkit.movl.results import model_file, write_results
-from toolkit.movl.settings import ADAPTED, BATCH_SIZE, Settings
+from toolkit.movl.settings import ADAPTED, BATCH_SIZE, MovlSettings
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ CHECKPOINT = "checkpoint.safetensors"
 PLAIN_FEATURES = "plain-{}.npy"
 
 
-def run_study(study: Study, out: Path, settings: Settings, device: str) -> None:
+def run_study(study: Study, out: Path, settings: MovlSettings, device: str) -> None:
     chosen_device, encoder = choose_device(device), load_encoder(settings.backbone)
     settings = _resolved(settings, encoder, study)
     _check(settings, encoder, study)
@@ -75,7 +75,7 @@ def published_learning_rate(strategy: str, encoder: Encoder) -> float:
     return 0.1 if strategy == "mix" and is_large_clip else 0.01
 
 
-def _resolved(settings: Settings, encoder: Encoder, study: Study) -> Settings:
+def _resolved(settings: MovlSettings, encoder: Encoder, study: Study) -> MovlSettings:
     """With the defaults that depend on the backbone and the data, and with no path."""
     return replace(
         settings,
@@ -85,7 +85,7 @@ def _resolved(settings: Settings, encoder: Encoder, study: Study) -> Settings:
     )
 
 
-def _check(settings: Settings, encoder: Encoder, study: Study) -> None:
+def _check(settings: MovlSettings, encoder: Encoder, study: Study) -> None:
     if encoder.name == ADAPTED:
         raise Refused("--backbone is itself a MoVL run. Give the backbone that it was made from.")
     build_prompt(settings, encoder.size)
@@ -93,7 +93,9 @@ def _check(settings: Settings, encoder: Encoder, study: Study) -> None:
         check_matchable(encoder, study.classes, settings.class_text)
 
 
-def _plain_features(runner: Backbone, study: Study, settings: Settings, path: Path) -> Array | None:
+def _plain_features(
+    runner: Backbone, study: Study, settings: MovlSettings, path: Path
+) -> Array | None:
     """Features without the prompt, computed once for the rows that need them and kept on disk."""
     strategy = settings.strategy
     counts_outputs = (
@@ -119,7 +121,7 @@ def _plain_features(runner: Backbone, study: Study, settings: Settings, path: Pa
 
 
 @torch.no_grad()
-def _first_probe(runner: Backbone, study: Study, data: Examples, settings: Settings) -> Probe:
+def _first_probe(runner: Backbone, study: Study, data: Examples, settings: MovlSettings) -> Probe:
     encoder, count = runner.encoder, len(study.classes)
     if settings.strategy != "vp":
         return blank_probe(runner.dim, count)

@@ -17,7 +17,7 @@ ADAPTED = "movl"  # what datasets call a run that served as their encoder: paths
 BATCH_SIZE, CAMELYON17_BATCH_SIZE = 128, 256
 
 
-class Settings(Struct, frozen=True, kw_only=True):
+class MovlSettings(Struct, frozen=True, kw_only=True):
     """`learning_rate` and `batch_size` default to the paper's for the backbone and the data.
 
     `matching` and `class_text` serve `vp`: the first on an ImageNet classifier, the second on CLIP.

@@ -8,20 +8,22 @@ from typing import Any
 from formats.errors import Refused
 from toolkit.models import runs
 from toolkit.models.settings import check_ranges
-from toolkit.movl.data.study import Source, plan_study
-from toolkit.movl.settings import Settings
+from toolkit.movl.data.study import ImageSource, plan_study
+from toolkit.movl.settings import MovlSettings
+from toolkit.paths import takes_paths
 
 log = logging.getLogger(__name__)
 
 
-def train(
-    source: Source, out: Path, *, settings: Settings | None = None, device: str = "auto"
+@takes_paths
+def train_movl(
+    source: ImageSource, out: Path, *, settings: MovlSettings | None = None, device: str = "auto"
 ) -> dict[str, Any]:
     """Adapt a backbone to labelled images in the run folder `out`, and return its test metrics.
 
     The epoch is chosen on the validation images. The same call goes on with a killed run.
     """
-    settings = settings or Settings()
+    settings = settings or MovlSettings()
     check_ranges(settings)
     if len(settings.phases) > settings.epochs:
         raise Refused(f"--strategy {settings.strategy} has two phases. Give it 2 epochs or more.")

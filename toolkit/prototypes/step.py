@@ -15,9 +15,11 @@ from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.runner import WHOLE, Outcome, Summary, Task, dataset_jobs, run_batch
 from toolkit.batch.sharding import Shard
+from toolkit.paths import takes_paths
 from toolkit.prototypes.kmeans import make_bag, nearest_tiles
 
 
+@takes_paths
 def cluster(
     features: Path,
     out: Path,

@@ -9,6 +9,7 @@ from formats.errors import Refused
 from formats.files import write_bytes
 from toolkit.cohort.labels import LabelOptions
 from toolkit.models.runs import is_run
+from toolkit.paths import takes_paths
 from toolkit.report import bags, runs, slides
 from toolkit.report.page import Page
 from toolkit.report.tissue import Tissue
@@ -17,6 +18,7 @@ from toolkit.sharing.collection import open_collection
 log = logging.getLogger(__name__)
 
 
+@takes_paths
 def write_report(
     paths: Sequence[Path],
     out: Path,

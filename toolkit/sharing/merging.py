@@ -9,9 +9,11 @@ from formats.files import digest
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.runner import Job, Outcome, Summary, Task, run_batch
+from toolkit.paths import takes_paths
 from toolkit.sharing.collection import Member, open_collection
 
 
+@takes_paths
 def merge(
     inputs: Sequence[Path],
     out: Path,

@@ -16,6 +16,7 @@ from formats.recipe import ENCODER_SAW
 from formats.records import MADE_WITH, Record
 from toolkit.cohort.labels import LabelOptions, listed
 from toolkit.cohort.predictions import write_csv
+from toolkit.paths import takes_paths
 from toolkit.sharing.collection import Member, open_collection
 from toolkit.sharing.pseudonyms import Pseudonyms
 
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 KEY_FILE = "protobag.key"
 
 
+@takes_paths
 def pack(
     bags: Path,
     out: Path,

@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from toolkit.paths import holds_paths
+
 ReaderName = Literal["auto", "cucim", "openslide", "tifffile"]
 
 
+@holds_paths
 @dataclass(frozen=True, kw_only=True)
 class Reading:
     """`slide_mpp` serves slides that state no scale, and `mpp_table` overrides those that do.

@@ -9,12 +9,14 @@ from toolkit.batch.cpus import cpu_count
 from toolkit.batch.isolation import Workers
 from toolkit.batch.runner import WHOLE, Outcome, Summary, Task, run_batch
 from toolkit.batch.sharding import Shard
+from toolkit.paths import takes_paths
 from toolkit.slides.options import DEFAULT_READING, Reading
 from toolkit.tiling.cut import cut_to_shard
 from toolkit.tiling.plan import Request
 from toolkit.tiling.slide_job import SlideJob, slide_jobs
 
 
+@takes_paths
 def tile(
     slides: Sequence[Path],
     out: Path,

@@ -22,12 +22,14 @@ from toolkit.movl.data.pixels import to_8_bits
 from toolkit.movl.data.splits import split_images
 from toolkit.movl.data.tables import UNUSED
 from toolkit.movl.data.tiles import open_tiles
+from toolkit.paths import holds_paths
 
 log = logging.getLogger(__name__)
 
 
+@holds_paths
 @dataclass(frozen=True, kw_only=True)
-class Source:
+class ImageSource:
     """What to train on: a folder of images, a MedMNIST file, or a tile dataset.
 
     `annotations` is a folder of GeoJSON files, and `background` the class of what they leave bare.
@@ -71,7 +73,7 @@ class Study:
         return {"data": self.data, "labels": labels, "splits": splits}
 
 
-def plan_study(source: Source, seed: int, scratch: Path) -> Study:
+def plan_study(source: ImageSource, seed: int, scratch: Path) -> Study:
     """Open the images, read each once and split them, or refuse. `scratch` takes large arrays."""
     images = _open(source, scratch)
     images = images.without("unlabelled", [not row.label for row in images.rows])
@@ -97,7 +99,7 @@ def plan_study(source: Source, seed: int, scratch: Path) -> Study:
     return Study(images, parts[parts != UNUSED], kind, white, digest(contents))
 
 
-def _open(source: Source, scratch: Path) -> Images:
+def _open(source: ImageSource, scratch: Path) -> Images:
     path, options = source.images, source.label_options
     if source.background and not source.annotations:
         raise Refused("--background names what annotations leave bare. Give --annotations too.")
