@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from formats import tensors
 from formats.bag import Bag
 from formats.errors import Refused, SlideError
-from formats.files import parse_json, write_bytes
+from formats.files import atomic, parse_json
 from formats.recipe import ENCODER_SAW, Recipe
 from formats.records import Checksum, Count, Name, Record
 from formats.version import tag
@@ -76,8 +76,9 @@ def write_pack(path: Path, index: Index, bags: Sequence[Bag]) -> None:
         ) from error
     arrays["index"] = np.frombuffer(document, np.uint8)
     arrays["sha256"] = np.zeros(SEAL, np.uint8)  # stored last: the narrowest type, then by name
-    body = tensors.encode(arrays, "pack")[:-SEAL]
-    write_bytes(path, body + hashlib.sha256(body).digest())
+    body = memoryview(tensors.encode(arrays, "pack"))[:-SEAL]
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        file.writelines([body, hashlib.sha256(body).digest()])
 
 
 class Pack:

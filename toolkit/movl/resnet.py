@@ -26,7 +26,8 @@ class _Transposed:
         self.winograd = Winograd(self._flipped()) if conv.winograd else None
 
     def _flipped(self) -> Tensor:
-        return self.weight.transpose(0, 1).flip(2, 3).contiguous(memory_format=torch.channels_last)
+        flipped: Tensor = self.weight.transpose(0, 1).flip(2, 3)
+        return flipped.contiguous(memory_format=torch.channels_last)
 
     def __call__(self, gradient: Tensor, like: Tensor, plus: Tensor | None = None) -> Any:
         """`like` has the input's size. `plus` is added, and may be overwritten."""
