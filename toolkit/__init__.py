@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from formats.errors import Refused as Refused
     from formats.recipe import Tiling as Tiling
     from toolkit.batch.sharding import Shard as Shard
+    from toolkit.cohort.columns import LabelOptions as LabelOptions
     from toolkit.cohort.folds import Protocol as Protocol
-    from toolkit.cohort.labels import LabelOptions as LabelOptions
     from toolkit.embedding.step import embed as embed
     from toolkit.exchange.exporting import export as export
     from toolkit.exchange.importing import import_features as import_features
@@ -42,7 +42,7 @@ _HOMES = {
     "Tiling": "formats.recipe",
     "Shard": "toolkit.batch.sharding",
     "Protocol": "toolkit.cohort.folds",
-    "LabelOptions": "toolkit.cohort.labels",
+    "LabelOptions": "toolkit.cohort.columns",
     "embed": "toolkit.embedding.step",
     "export": "toolkit.exchange.exporting",
     "import_features": "toolkit.exchange.importing",

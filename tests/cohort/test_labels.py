@@ -3,7 +3,8 @@ from collections import Counter
 import pytest
 
 from formats.errors import Refused
-from toolkit.cohort.labels import Label, LabelOptions, parse_label_map, read_labels
+from toolkit.cohort.columns import LabelOptions, parse_label_map
+from toolkit.cohort.labels import Label, read_labels
 
 BARCODE = "TCGA-B3-4103-01Z-00-DX1.76bba2e9-0a6d-460b-8ae8-c38a1109456e"
 
@@ -135,3 +136,10 @@ def test_the_gdc_sheet_labels_the_kidney_cohort(data):
     found = read_labels(data / "tables/gdc_sample_sheet.tsv", slides, options)
     counts = Counter(row.label for row in found.by_slide.values())
     assert counts == {"TCGA-KIRC": 498, "TCGA-KIRP": 289, "TCGA-KICH": 118}
+
+
+def test_accents_and_spaces_match_however_they_were_typed(tmp_path):
+    rows = "slide_id,label,case_id\nCaf\xe9\xa01,l\xe9sion,Zo\xeb\nb,le\u0301sion,Zoe\u0308\n"
+    (path := tmp_path / "labels.csv").write_bytes(rows.encode())
+    found = read_labels(path, ["Cafe\u0301 1", "b"]).by_slide
+    assert [(row.label, row.patient) for row in found.values()] == [("l\xe9sion", "Zo\xeb")] * 2

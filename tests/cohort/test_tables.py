@@ -89,3 +89,9 @@ def test_a_table_past_the_limit_is_refused(tmp_path, monkeypatch):
     (tmp_path / "t.csv").write_text(CLEAN)
     with pytest.raises(Refused, match="limit"):
         read(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize("text", ["Булу Табозе", "腫瘍", "όγκος", "Zürich"])
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path, text):
+    (path := tmp_path / "t.csv").write_bytes(f"id,mpp\n00123,0.2527\n{text},0.25\n77,1.5".encode())
+    assert read_table(path)["id"][1] == text

@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 
 from formats.errors import Refused
+from toolkit.cohort.columns import LabelOptions
 from toolkit.cohort.folds import Protocol
-from toolkit.cohort.labels import LabelOptions
 from toolkit.exchange.importing import import_features
 from toolkit.models import fit, inputs, runs
 from toolkit.models.compare import compare

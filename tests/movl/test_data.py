@@ -12,7 +12,7 @@ from formats.errors import Refused, SlideError
 from formats.records import Record
 from tests.movl.pictures import COLOURS, box, class_folders, picture, save
 from tests.support import tiles_of
-from toolkit.cohort.labels import LabelOptions
+from toolkit.cohort.columns import LabelOptions
 from toolkit.movl.data.annotations import annotate
 from toolkit.movl.data.pixels import decode, to_8_bits
 from toolkit.movl.data.study import ImageSource, plan_study

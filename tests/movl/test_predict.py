@@ -11,8 +11,8 @@ from formats.errors import Refused
 from formats.recipe import Tiling
 from tests.movl.pictures import box, picture, save
 from tests.support import manifest, toolkit
+from toolkit.cohort.columns import LabelOptions
 from toolkit.cohort.folds import Protocol
-from toolkit.cohort.labels import LabelOptions
 from toolkit.embedding.encoder import Normalise
 from toolkit.embedding.frozen import Frozen
 from toolkit.embedding.registry import load_encoder

@@ -115,7 +115,7 @@ def merge(
     assume_compatible: o.AssumeCompatible = False,
 ) -> None:
     """Join packs and bag datasets into one bag dataset."""
-    from toolkit.cohort.labels import parse_label_map
+    from toolkit.cohort.columns import parse_label_map
     from toolkit.sharing import merging
 
     renames = parse_label_map(label_map)

@@ -84,7 +84,7 @@ def movl(
 ) -> None:
     """Adapt a frozen backbone to labelled images, with a visual prompt and a linear probe."""
     options: dict[str, Any] = locals() | {"class_text": _phrases(class_text or [])}
-    from toolkit.cohort.labels import LabelOptions
+    from toolkit.cohort.columns import LabelOptions
     from toolkit.movl.data.study import ImageSource
     from toolkit.movl.settings import MovlSettings
     from toolkit.movl.train import train_movl

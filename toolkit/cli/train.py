@@ -135,8 +135,8 @@ def _study(options: dict[str, Any]) -> tuple[Any, Any]:
     """The `Sources` and `Protocol` that a command's options stand for, matched by name."""
     from dataclasses import fields
 
+    from toolkit.cohort.columns import LabelOptions
     from toolkit.cohort.folds import Protocol
-    from toolkit.cohort.labels import LabelOptions
     from toolkit.models.study import Sources
 
     def among(names: list[str]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from formats.errors import Refused
+from toolkit.cohort.columns import LabelOptions
 from toolkit.cohort.folds import (
     Indices,
     Protocol,
@@ -18,16 +19,8 @@ from toolkit.cohort.folds import (
     cross_validation,
     given_splits,
 )
-from toolkit.cohort.labels import (
-    Label,
-    LabelOptions,
-    check_class_names,
-    listed,
-    read_labels,
-    spelling_key,
-    tcga_patient,
-    tcga_site,
-)
+from toolkit.cohort.ids import listed, tcga_patient, tcga_site
+from toolkit.cohort.labels import Label, check_class_names, read_labels, spelling_key
 from toolkit.sharing.classes import check_classes
 from toolkit.sharing.collection import Member
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from formats.errors import Refused
 from formats.recipe import Seed
-from toolkit.cohort.labels import listed
+from toolkit.cohort.ids import listed
 from toolkit.cohort.tables import column_key
 
 Indices = NDArray[np.int64]

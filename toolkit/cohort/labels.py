@@ -1,38 +1,20 @@
 """Read a label table and join it to slides."""
 
 import logging
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import polars as pl
 
 from formats.errors import Refused
-from toolkit.cohort.columns import WHOLE_NUMBER, LabelOptions, parse_label_map, read_roles
+from toolkit.cohort.columns import LabelOptions, read_roles
+from toolkit.cohort.ids import SlideFinder, check_leading_zeros, listed, patient_in_id, tcga_patient
 from toolkit.slides.names import slide_id
 
-__all__ = [
-    "Label",
-    "LabelOptions",
-    "Labels",
-    "check_class_names",
-    "index_rows",
-    "listed",
-    "parse_label_map",
-    "patient_in_id",
-    "read_labels",
-    "spelling_key",
-    "tcga_patient",
-    "tcga_site",
-]
-
 log = logging.getLogger(__name__)
-
-_TCGA_PATIENT = re.compile(r"TCGA-([0-9A-Z]{2})-[0-9A-Z]{4}(?![0-9A-Z])", re.IGNORECASE)
-_TCGA_SLIDE = re.compile(r"(TCGA(?:-[0-9A-Z]+){5})\.[0-9A-F-]{36}", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -56,25 +38,6 @@ class Labels:
     labels_without_slide: list[str]
 
 
-def tcga_patient(name: str) -> str | None:
-    """The patient in a TCGA barcode."""
-    found = _TCGA_PATIENT.match(name)
-    return found[0].upper() if found else None
-
-
-def tcga_site(name: str) -> str | None:
-    """The tissue source site in a TCGA barcode."""
-    found = _TCGA_PATIENT.match(name)
-    return found[1].upper() if found else None
-
-
-def listed(names: Iterable[str], limit: int = 5) -> str:
-    """The first few names, for a message."""
-    names = list(names)
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
-
-
 def read_labels(
     path: Path,
     slide_ids: Sequence[str],
@@ -90,7 +53,7 @@ def read_labels(
     """
     options = options or LabelOptions()
     table, extra = _read_tables(path, options)
-    find = _SlideFinder(slide_ids, to_id)
+    find = SlideFinder(slide_ids, to_id)
     by_patient = "slide" not in table.columns
     rows = index_rows(
         path, table, "patient" if by_patient else "slide", str if by_patient else find
@@ -115,7 +78,7 @@ def read_labels(
 
     unlabelled = [slide for slide in slide_ids if slide not in by_slide]
     unused = [key for key, row in rows.items() if key not in used and row.label]
-    _check_leading_zeros(path, unlabelled, unused)
+    check_leading_zeros(path, unlabelled, unused)
     if not by_slide:
         raise Refused(_nothing_matched(path, slide_ids, list(rows), by_patient=by_patient))
     check_class_names((row.label or "" for row in by_slide.values()), str(path))
@@ -173,25 +136,6 @@ def _no_column(path: Path, role: str, named: Mapping[str, str], columns: str) ->
     )
 
 
-class _SlideFinder:
-    """Find the slide that a table means by an id, a file name, a path or a short barcode."""
-
-    def __init__(self, slide_ids: Sequence[str], to_id: Callable[[str], str]) -> None:
-        self._to_id = to_id
-        short: defaultdict[str, list[str]] = defaultdict(list)
-        for slide in slide_ids:
-            if found := _TCGA_SLIDE.fullmatch(slide):
-                short[found[1]].append(slide)
-        self._slides = {name: slides[0] for name, slides in short.items() if len(slides) == 1}
-        self._slides.update({slide: slide for slide in slide_ids})
-
-    def __call__(self, name: str) -> str:
-        if name in self._slides:
-            return self._slides[name]
-        bare = re.sub(WHOLE_NUMBER, r"\1", self._to_id(PureWindowsPath(name).name))
-        return self._slides.get(bare, name)
-
-
 def index_rows(
     path: Path, table: pl.DataFrame, key: str, identify: Callable[[str], str]
 ) -> dict[str, Label]:
@@ -209,24 +153,6 @@ def index_rows(
                 )
         rows[name] = replace(seen, **given)
     return rows
-
-
-def patient_in_id(slide: str, pattern: str | None) -> str | None:
-    """The patient that `pattern`, or else a TCGA barcode, finds in an id."""
-    if pattern is not None and (found := re.search(pattern, slide)):
-        return found[1] if found.groups() else found[0]
-    return tcga_patient(slide)
-
-
-def _check_leading_zeros(path: Path, unlabelled: Sequence[str], unused: Sequence[str]) -> None:
-    bare = {slide.lstrip("0"): slide for slide in unlabelled if slide.isdecimal()}
-    for name in unused:
-        if name.lstrip("0") in bare:
-            raise Refused(
-                f"{path} lists {name} where the slide is {bare[name.lstrip('0')]}: leading zeros "
-                "differ, as when a spreadsheet takes ids for numbers. Format the column as text "
-                "and restore them."
-            )
 
 
 def _nothing_matched(

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from unicodedata import normalize
 
 import charset_normalizer
 import fastexcel
@@ -23,7 +24,7 @@ MISSING = frozenset(
     | {"#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!"}
     | {"[Not Available]", "[Not Evaluated]", "[Not Applicable]", "[Unknown]"}
 )
-_PADDING = " \t\r\n\u00a0\u200b\u202f\ufeff"
+_PADDING = "\0 \t\r\n\u00a0\u200b\u202f\ufeff"
 
 Rows = list[list[str]]
 
@@ -79,7 +80,7 @@ def _read_rows(path: Path, expected: set[str], sheet: str | None) -> Rows:
 
 
 def _tidy(rows: Sequence[Sequence[str | None]]) -> Rows:
-    stripped = ([(cell or "").strip(_PADDING) for cell in row] for row in rows)
+    stripped = ([normalize("NFC", cell or "").strip(_PADDING) for cell in row] for row in rows)
     return [row for row in stripped if any(row)]
 
 
@@ -116,9 +117,10 @@ def _workbook_rows(path: Path, expected: set[str], sheet: str | None) -> Rows:
 
 
 def _text_rows(path: Path, expected: set[str]) -> Rows:
-    decoded = charset_normalizer.from_bytes(
+    readings = charset_normalizer.from_bytes(
         path.read_bytes(), cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"], threshold=1.0
-    ).best()
+    )
+    decoded = min(readings, key=lambda r: r.encoding == "cp1252", default=None)  # it fits anything
     if decoded is None:
         raise Refused(f"{path} is not text in a known encoding. Save it as CSV UTF-8.")
     text = str(decoded)

@@ -13,8 +13,9 @@ from formats.files import digest
 from formats.recipe import ENCODER_SAW, Recipe, join
 from formats.tensors import Tensors
 from toolkit.cohort.cohort import Cohort, external_splits, label_slides, plan_splits
+from toolkit.cohort.columns import LabelOptions
 from toolkit.cohort.folds import Protocol, Split
-from toolkit.cohort.labels import LabelOptions, listed
+from toolkit.cohort.ids import listed
 from toolkit.models.marks import patient_mark, seen_slides, slide_mark
 from toolkit.models.runs import ModelFile
 from toolkit.paths import holds_paths

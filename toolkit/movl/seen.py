@@ -4,7 +4,7 @@ from pathlib import Path
 
 from formats.files import sha256
 from formats.records import Record
-from toolkit.cohort.labels import tcga_patient
+from toolkit.cohort.ids import tcga_patient
 from toolkit.models.marks import patient_mark, seen_slides
 from toolkit.models.runs import ModelFile
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from formats.dataset import Dataset
 from formats.errors import Refused
 from formats.files import write_bytes
-from toolkit.cohort.labels import LabelOptions
+from toolkit.cohort.columns import LabelOptions
 from toolkit.models.runs import is_run
 from toolkit.paths import takes_paths
 from toolkit.report import bags, runs, slides

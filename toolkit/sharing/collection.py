@@ -15,7 +15,9 @@ from formats.pack import Pack
 from formats.recipe import Recipe, join
 from formats.records import Kind, Record
 from formats.tensors import Tensors
-from toolkit.cohort.labels import Label, LabelOptions, read_labels, tcga_patient
+from toolkit.cohort.columns import LabelOptions
+from toolkit.cohort.ids import tcga_patient
+from toolkit.cohort.labels import Label, read_labels
 from toolkit.sharing.classes import check_classes
 from toolkit.sharing.duplicates import find_twins
 

@@ -14,7 +14,8 @@ from formats.errors import Refused, SlideError
 from formats.pack import Entry, Index, bag_checksum, is_pack, write_pack
 from formats.recipe import ENCODER_SAW
 from formats.records import MADE_WITH, Record
-from toolkit.cohort.labels import LabelOptions, listed
+from toolkit.cohort.columns import LabelOptions
+from toolkit.cohort.ids import listed
 from toolkit.cohort.predictions import write_csv
 from toolkit.paths import takes_paths
 from toolkit.sharing.collection import Member, open_collection

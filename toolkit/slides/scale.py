@@ -1,10 +1,10 @@
 """A slide's true scale, in microns per pixel (mpp), and where that figure came from."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from formats.errors import Refused, SlideError
-from toolkit.slides.names import slide_id
 
 # 72, 96, 300 and 600 dpi, which picture editors write, read as 353, 265, 85 and 42 mpp.
 PLAUSIBLE_MPP = (0.05, 40.0)
@@ -47,22 +47,24 @@ def resolve_mpp(
     raise SlideError(f"{path} states no scale. {_REMEDY}")
 
 
-def read_mpp_table(path: Path) -> dict[str, float]:
+def read_mpp_table(path: Path, slide_ids: Sequence[str]) -> dict[str, float]:
     """Scales by slide id, from a table with the columns `slide_id` and `mpp`."""
-    from toolkit.cohort.tables import read_table
+    from toolkit.cohort.columns import read_roles
+    from toolkit.cohort.ids import SlideFinder, check_leading_zeros
 
-    table = read_table(path)
-    columns = {name.lower(): name for name in table.columns}
-    if not {"slide_id", "mpp"} <= columns.keys():
-        raise Refused(f"{path} has the columns {table.columns}. Name two `slide_id` and `mpp`.")
+    table, columns = read_roles(path, {"slide": "slide_id", "mpp": "mpp"})
+    if not {"slide", "mpp"} <= set(table.columns):
+        raise Refused(f"{path} has the columns {columns}. Name two `slide_id` and `mpp`.")
     scales: dict[str, float] = {}
-    for name, text in table.select(columns["slide_id"], columns["mpp"]).iter_rows():
+    find = SlideFinder(slide_ids)
+    for name, text in table.select("slide", "mpp").iter_rows():
         if not name or not text:
             continue
         try:
             mpp = float(text.replace(",", "."))  # no scale reaches a thousand
         except ValueError:
             raise Refused(f"{path} gives {name} the mpp {text!r}. Write a plain number.") from None
-        if scales.setdefault(slide_id(name), mpp) != mpp:
+        if scales.setdefault(find(name), mpp) != mpp:
             raise Refused(f"{path} gives {name} two different scales. Keep one.")
+    check_leading_zeros(path, slide_ids, scales)
     return scales

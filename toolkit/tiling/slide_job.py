@@ -34,14 +34,13 @@ def slide_jobs(inputs: Sequence[Path], tiling: Tiling, reading: Reading) -> list
         raise Refused(f"--overlap {tiling.overlap} must be less than the size, {tiling.size}.")
     check_slide_mpp(reading.slide_mpp)
     slides = discover(inputs)
-    scales = read_mpp_table(reading.mpp_table) if reading.mpp_table else {}
+    ids = [slide.slide_id for slide in slides]
+    scales = read_mpp_table(reading.mpp_table, ids) if reading.mpp_table else {}
     outlines = find_regions(reading.regions) if reading.regions else {}
     for given, source in ((scales, reading.mpp_table), (outlines, reading.regions)):
-        strangers = given.keys() - {slide.slide_id for slide in slides}
+        strangers = given.keys() - set(ids)
         if source and len(strangers) == len(given):
-            raise Refused(
-                f"{source} names none of the slides. Use their ids, such as {slides[0].slide_id}."
-            )
+            raise Refused(f"{source} names none of the slides. Use their ids, such as {ids[0]}.")
         if strangers:
             log.warning(
                 f"{source} names {len(strangers)} slides not given, such as {min(strangers)}."

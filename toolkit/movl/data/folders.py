@@ -5,8 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from formats.errors import Refused
+from toolkit.cohort.columns import LabelOptions
 from toolkit.cohort.folds import SPLIT_NAMES
-from toolkit.cohort.labels import Label, LabelOptions, listed, patient_in_id, read_labels
+from toolkit.cohort.ids import listed, patient_in_id
+from toolkit.cohort.labels import Label, read_labels
 from toolkit.cohort.tables import column_key
 from toolkit.movl.data import tables
 from toolkit.movl.data.images import Images

@@ -12,7 +12,8 @@ from formats.errors import SlideError
 from formats.recipe import Tiling
 from formats.records import Record
 from toolkit.batch.cpus import cpu_count
-from toolkit.cohort.labels import Label, listed
+from toolkit.cohort.ids import listed
+from toolkit.cohort.labels import Label
 from toolkit.movl.data.pixels import FULL_WHITE, Read
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,8 @@ import numpy as np
 from formats.errors import Refused
 from formats.tensors import Array
 from toolkit.cohort.folds import SPLIT_NAMES, Indices, assign_folds, codes
-from toolkit.cohort.labels import listed, spelling_key
+from toolkit.cohort.ids import listed
+from toolkit.cohort.labels import spelling_key
 from toolkit.cohort.tables import column_key
 from toolkit.movl.data.images import Images
 from toolkit.movl.data.tables import UNUSED

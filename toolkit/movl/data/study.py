@@ -13,8 +13,10 @@ from formats.errors import Refused
 from formats.files import digest
 from formats.tensors import Array
 from toolkit.cohort.cohort import MAX_CLASSES
+from toolkit.cohort.columns import LabelOptions
 from toolkit.cohort.folds import Indices, codes
-from toolkit.cohort.labels import LabelOptions, check_class_names, listed
+from toolkit.cohort.ids import listed
+from toolkit.cohort.labels import check_class_names
 from toolkit.movl.data.folders import open_folder
 from toolkit.movl.data.images import Images, survey, white_level
 from toolkit.movl.data.npz import open_npz

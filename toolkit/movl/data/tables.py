@@ -7,8 +7,9 @@ from pathlib import Path
 import polars as pl
 
 from formats.errors import Refused
-from toolkit.cohort.columns import KNOWN_NAMES, read_roles
-from toolkit.cohort.labels import Label, LabelOptions, index_rows
+from toolkit.cohort.columns import KNOWN_NAMES, LabelOptions, read_roles
+from toolkit.cohort.ids import SlideFinder, check_leading_zeros
+from toolkit.cohort.labels import Label, index_rows
 from toolkit.cohort.tables import read_table
 from toolkit.slides.names import slide_id
 
@@ -67,7 +68,9 @@ def tile_rows(path: Path, ids: Sequence[str], options: LabelOptions) -> list[Lab
 def slide_rows(path: Path, slides: Sequence[str], options: LabelOptions) -> list[Label]:
     """Each slide's patient, site and split, from a table that needs no labels."""
     roles = _roles(path, options, "slide").drop("label", strict=False)
-    return _rows_of(path, roles, slides, options, slide_id)
+    find = SlideFinder(slides)
+    check_leading_zeros(path, slides, list(map(find, roles["slide"].drop_nulls())))
+    return _rows_of(path, roles, slides, options, find)
 
 
 def _roles(path: Path, options: LabelOptions, *needed: str) -> pl.DataFrame:

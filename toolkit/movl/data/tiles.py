@@ -12,7 +12,9 @@ from formats.dataset import Dataset
 from formats.errors import Refused, SlideError
 from formats.records import Record, Tile
 from formats.tensors import Array
-from toolkit.cohort.labels import Label, LabelOptions, listed, patient_in_id, read_labels, tcga_site
+from toolkit.cohort.columns import LabelOptions
+from toolkit.cohort.ids import listed, patient_in_id, tcga_site
+from toolkit.cohort.labels import Label, read_labels
 from toolkit.movl.data import tables
 from toolkit.movl.data.annotations import annotate
 from toolkit.movl.data.images import Images
