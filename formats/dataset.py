@@ -37,8 +37,11 @@ class Dataset:
 
     def __init__(self, path: Path) -> None:
         if not is_dataset(path):
-            cause = f"has no {HEADER}" if path.exists() else "does not exist"
-            raise Refused(f"{path} {cause}. Give a folder that a toolkit step wrote with --out.")
+            raise Refused(
+                f"{path} has no {HEADER}. Give a folder that a toolkit step wrote with --out."
+                if path.exists()
+                else f"{path} does not exist. Check the path, and in a container its mount."
+            )
         header = parse_json((path / HEADER).read_bytes(), Header, "dataset", path / HEADER)
         self.path, self.kind, self.recipe = path, header.kind, header.recipe
 

@@ -45,6 +45,15 @@ def write_bytes(path: Path, data: bytes, *, sync: bool = True, private: bool = F
         temporary.write_bytes(data)
 
 
+def refuse_foreign(path: Path, mark: str, what: str, option: str = "--out") -> None:
+    """Write only over an earlier output of the same kind, which has `mark` near its start."""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(512)
+        if start and mark.encode() not in start:
+            raise Refused(f"{path} exists and is not an earlier {what}. Choose another {option}.")
+
+
 def write_json(path: Path, document: object) -> None:
     write_bytes(path, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
 

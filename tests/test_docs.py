@@ -44,6 +44,25 @@ def test_the_demo_learns_and_every_route_predicts_alike(demo, tmp_path):
         assert other["p_lesion"][:2].to_list() == expected
 
 
+def test_outputs_replace_their_own_kind_and_never_a_users_file(demo, tmp_path):
+    run, bags = demo / "run", demo / "bags"
+    calls = {
+        "p.csv": lambda out: toolkit.predict(run, bags, out / "p.csv"),
+        "r.html": lambda out: toolkit.write_report(run, out / "r.html"),
+        "a.geojson": lambda out: toolkit.predict(run, bags, tmp_path / "p.csv", heatmaps=out),
+    }
+    for name, call in calls.items():
+        call(tmp_path / "ours")
+        call(tmp_path / "ours")
+        (theirs := tmp_path / name[0] / name).parent.mkdir()
+        theirs.write_text("slide_id,label")
+        with pytest.raises(toolkit.Refused, match=f"{name} exists"):
+            call(theirs.parent)
+        assert theirs.read_text() == "slide_id,label"
+    (tmp_path / "labels.csv").write_text("slide_id,label")
+    assert run_toolkit("demo", "--out", tmp_path).returncode == 2
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_examples_run(demo, tmp_path, monkeypatch, page):
     monkeypatch.chdir(shutil.copytree(demo, tmp_path / "demo"))

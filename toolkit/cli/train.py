@@ -198,7 +198,7 @@ def compare(
 
     results = step.compare(runs)
     if out is not None:
-        check_writable(out)
+        check_writable(out, ",".join(results.columns[:3]))
         write_csv(results, out)
     typer.echo(step.as_text(results))
 

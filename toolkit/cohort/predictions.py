@@ -7,9 +7,8 @@ import numpy as np
 import polars as pl
 
 from formats.errors import Refused
-from formats.files import write_bytes
+from formats.files import refuse_foreign, write_bytes
 from toolkit.cohort.metrics import Floats
-from toolkit.models.runs import is_run, read_header
 
 # A lone sign or a signed number is no formula, and "+" and "-1" are common classes.
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"
@@ -35,20 +34,15 @@ def read_csv(path: Path) -> pl.DataFrame:
     return table.with_columns(pl.when(bare.str.contains(_FORMULA)).then(bare).otherwise(text))
 
 
-def check_writable(path: Path) -> None:
-    """Refuse, before any work, a table's path that cannot be written."""
+def check_writable(path: Path, columns: str = "status,predicted,p_") -> None:
+    """Refuse a path that cannot be written, or holds anything but a table with these columns."""
     if path.is_dir():
         raise Refused(f"{path} is a folder. Name a file with --out, such as {path / 'table.csv'}.")
-    if path.exists() and (path.suffix.lower() != ".csv" or _is_sealed(path)):
-        raise Refused(f"{path} exists, and is not a table to write over. Choose another --out.")
+    refuse_foreign(path, columns, "table of this command")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Refused(f"{path} cannot be written ({error.strerror}). Change --out.") from error
-
-
-def _is_sealed(path: Path) -> bool:
-    return is_run(path.parent) and path.name in read_header(path.parent).files
 
 
 def prediction_columns(classes: Sequence[str], probabilities: Floats) -> pl.DataFrame:

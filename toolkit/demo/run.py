@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from formats.errors import SlideError
-from formats.files import write_bytes
+from formats.files import refuse_foreign, write_bytes
 from toolkit.demo.synthetic import draw_slide, write_slide
 from toolkit.embedding.step import embed
 from toolkit.models.study import Sources
@@ -21,6 +21,7 @@ PATIENTS, NEW_SLIDES, SIDE = 24, 4, 1344
 
 def run_demo(out: Path) -> None:
     """Draw a synthetic cohort, train on it, and classify slides that the model has not seen."""
+    refuse_foreign(out / "labels.csv", "\nsynthetic-00-", "table of the demo")
     log.info(f"demo: drawing {PATIENTS + NEW_SLIDES} synthetic slides in {out}")
     rows = ["slide_id,case_id,label,site"]
     for number in range(PATIENTS + NEW_SLIDES):

@@ -9,10 +9,11 @@ from pathlib import Path
 import msgspec
 import numpy as np
 from PIL import Image, ImageDraw
+from PIL.PngImagePlugin import PngInfo
 
 from formats.dataset import Dataset, is_dataset
 from formats.errors import Refused
-from formats.files import write_bytes
+from formats.files import refuse_foreign, write_bytes
 from formats.records import Record, slide_key
 from formats.tensors import Array, Tensors
 from formats.version import tag
@@ -38,6 +39,11 @@ class HeatMaps:
             raise Refused(
                 f"The run has no class {self.for_class}. Choose from {', '.join(classes)}."
             )
+        if self.folder.is_file():
+            raise Refused(f"{self.folder} is a file. Give --heatmaps a folder.")
+        # Annotations and pictures of slides go by the same names as the maps.
+        for path in (*self.folder.glob("*.png"), *self.folder.glob("*.geojson")):
+            refuse_foreign(path, tag("heatmap").partition("/")[0], "heat map", "--heatmaps")
 
 
 class Painter:
@@ -117,7 +123,8 @@ def _with_legend(picture: Array, title: str, limits: tuple[float, float]) -> byt
         (222, 6, " ".join(title.split()), "la"),
     ]:
         draw.text((x, height + y), text, "black", anchor=anchor, font_size=15)
-    image.save(file := io.BytesIO(), "PNG", compress_level=3)
+    (info := PngInfo()).add_text("format", tag("heatmap"))
+    image.save(file := io.BytesIO(), "PNG", compress_level=3, pnginfo=info)
     return file.getvalue()
 
 

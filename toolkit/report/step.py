@@ -6,7 +6,7 @@ from pathlib import Path
 
 from formats.dataset import Dataset
 from formats.errors import Refused
-from formats.files import write_bytes
+from formats.files import refuse_foreign, write_bytes
 from toolkit.cohort.columns import LabelOptions
 from toolkit.models.runs import is_run
 from toolkit.paths import takes_paths
@@ -35,6 +35,7 @@ def write_report(
     """
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise Refused(f"{out} is not an .html file. Name the page with --out.")
+    refuse_foreign(out, 'name="generator" content="protobag', "report")
     if paths and all(map(is_run, paths)):
         page = _runs_page(paths)
     elif len(paths) == 1:
