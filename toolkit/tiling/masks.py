@@ -22,7 +22,10 @@ def grown(mask: Array, diameter: float) -> Array:
 
 
 def closed(mask: Array, diameter: float) -> Array:
-    return cv2.morphologyEx(mask, cv2.MORPH_CLOSE, disc(diameter))
+    """Padded, or OpenCV would also close the gap between the mask and the picture's edge."""
+    side = len(kernel := disc(diameter))
+    padded = cv2.morphologyEx(np.pad(mask, side), cv2.MORPH_CLOSE, kernel)
+    return padded[side:-side, side:-side]
 
 
 def within(mask: Array, distance: float) -> Array:

@@ -60,7 +60,10 @@ def find_tissue(pixels: Array, mpp: float) -> Array:
     grainy = mask_of(cv2.blur(mask_of(grain > GRAINY), window) > 255 * 0.2)
     tinted = mask_of(cv2.blur(_chroma(picture), window) >= TINTED)
     faint = closed(grainy & tinted, CLOSING_UM / mpp)
-    faint = cv2.erode(faint, disc(0.8 * window[0]))  # the window reached onto the glass
+    # The window reached onto the glass. Near the picture's edge, a pixel's own tint decides.
+    reach = disc(0.8 * window[0])
+    inner = cv2.erode(faint, reach, borderValue=(0,))
+    faint = inner | (cv2.erode(faint, reach) & mask_of(chroma >= TINTED))
     solid = closed((stained | faint) & ~ink, CLOSING_UM / mpp)
     wide = parts_where(wider_than(solid, FAINT_WIDTH_UM / mpp), stained, 255 * 0.01)
 
