@@ -1,15 +1,19 @@
 """Do time and memory grow faster than the data? All data here is synthetic.
 
-Usage: python -m benchmarks.scale [cohort] [slide]
+Usage: python -m benchmarks.scale [cohort] [slide] [report]
 """
 
+import os
 import sys
 
 import numpy as np
+from msgspec.structs import replace
 
 from benchmarks.clustering import imported, synthetic_features
-from benchmarks.common import fresh, tiles_in, toolkit
+from benchmarks.common import fresh, measure, tiles_in, toolkit
 from benchmarks.slides import slide_with
+from formats.dataset import OVERLAY, Dataset, slide_folder
+from formats.writer import DatasetWriter
 
 
 def show(name, run):
@@ -48,7 +52,26 @@ def slide():
         show("cluster", toolkit("cluster", features, "--out", fresh("bags")))
 
 
+def report():
+    """One slide's overlay and record stand for every slide."""
+    toolkit("tile", slide_with(50, 0.499), "--out", one := fresh("tiles"))
+    (record,) = Dataset(one).records.values()
+    overlay = (one / slide_folder(record.slide_id) / OVERLAY).read_bytes()
+    many = DatasetWriter(fresh("overlays"), "tiles", Dataset(one).recipe)
+    for name in map(str, range(10_000)):
+        (writer := many.slide(name)).write(OVERLAY, overlay)
+        writer.commit(replace(record, slide_id=name))
+    print("10,000 slides")
+    show("report", toolkit("report", many.path, "--out", page := many.path / "report.html"))
+    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
+    chromium = ["chromium", "--headless", "--no-first-run", *(f"--disable-{x}" for x in quiet)]
+    chromium += [f"--user-data-dir={page}.profile", *["--no-sandbox"] * (os.geteuid() == 0)]
+    for name, url in (("a blank page", "about:blank"), ("the report", page.resolve().as_uri())):
+        show(f"Chromium draws {name}", measure(*chromium, f"--screenshot={page}.png", url))
+    print(f"  ({page.stat().st_size / 1e6:.0f} MB)")
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cohort, slide)}
+    parts = {part.__name__: part for part in (cohort, slide, report)}
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()
