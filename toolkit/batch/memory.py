@@ -13,3 +13,9 @@ def keep_freed_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
         mallopt(_M_TOP_PAD, 64 << 20)  # keeps a thread's spare heap mapped
+
+
+def release_freed_memory() -> None:
+    """Give back what a one-off peak left behind, such as loading a model."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -15,6 +15,7 @@ from formats.tensors import stream_features
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.isolation import Workers
+from toolkit.batch.memory import release_freed_memory
 from toolkit.batch.runner import WHOLE, Job, Outcome, Summary, Task, dataset_jobs, run_batch
 from toolkit.batch.sharding import Shard
 from toolkit.paths import takes_paths
@@ -72,6 +73,7 @@ def embed(
         )
         embedding = describe(model, engine.dim, precision)
         del model  # the engine has its own copy
+        release_freed_memory()
         output = DatasetWriter(out, "features", Recipe(tiling=tiling, embedding=embedding))
         log.info(f"embed: {embedding.encoder} in {engine.precision} on {engine.device}")
 
