@@ -1,14 +1,32 @@
 """The `predict` step, for a run of either kind."""
 
+import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import polars as pl
+
+from formats.dataset import Dataset, is_dataset
 from formats.errors import Refused
-from toolkit.models.predict import Predictions
+from toolkit.cohort.predictions import check_writable, write_csv
 from toolkit.models.runs import read_model
 from toolkit.paths import takes_paths
+from toolkit.replay import NewData
 from toolkit.report.heatmaps import HeatMaps
 from toolkit.slides.options import DEFAULT_READING, Reading
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """The table that was written, and the slides or images that failed in this step."""
+
+    table: pl.DataFrame
+    failures: list[str]
 
 
 @takes_paths
@@ -32,18 +50,26 @@ def predict(
     """
     if heatmap_class and not heatmaps:
         raise Refused("--heatmap-class needs a folder for the maps. Add --heatmaps DIR.")
-    if read_model(run).card.model == "movl":
-        from toolkit.movl.predict import predict as step
+    card = read_model(run).card
+    check_writable(out)
+    if maps := HeatMaps(heatmaps, heatmap_class) if heatmaps else None:
+        maps.check(card.classes)
+    if card.model == "movl":
+        from toolkit.movl.predict import classify
     else:
-        from toolkit.models.predict import predict as step
-    return step(
-        run,
-        inputs,
-        out,
-        reading=reading,
-        encoder=encoder,
-        device=device,
-        assume_compatible=assume_compatible,
-        work=work,
-        heatmaps=HeatMaps(heatmaps, heatmap_class) if heatmaps else None,
-    )
+        from toolkit.models.predict import classify
+    temporary = nullcontext(work) if work else TemporaryDirectory(prefix=".predict", dir=out.parent)
+    with temporary as scratch:
+        new = NewData(inputs, Path(scratch), reading, encoder, device, assume_compatible)
+        table = classify(run, new, maps)
+    write_csv(table, out)
+
+    log.info(f"predict: {len(table.filter(status='ok')):,} of {len(table):,} classified, in {out}")
+    earlier = {
+        record.slide_id
+        for path in filter(is_dataset, inputs)
+        for record in Dataset(path).records.values()
+        if record.status == "failed"
+    }
+    failed = table.filter(status="failed").to_series(0)
+    return Predictions(table, [name for name in failed if name not in earlier])

@@ -8,12 +8,14 @@ import tempfile
 from pathlib import Path
 
 from formats.recipe import Tiling
+from tests.movl.pictures import class_folders, picture, save
 from tests.support import bag_dataset, random_features, slide
+from toolkit import ImageSource, MovlSettings, train_movl
 from toolkit.embedding.step import embed
-from toolkit.models.predict import predict
 from toolkit.models.runs import pack_run
 from toolkit.models.study import Sources
 from toolkit.models.train import train
+from toolkit.prediction import predict
 from toolkit.prototypes.step import cluster
 from toolkit.sharing.packing import pack
 from toolkit.tiling.step import tile
@@ -37,6 +39,13 @@ def main(out):
         pack_run(work / "run", out / "model.safetensors")
         pack(bags, out / "model-input.pack", key=work / "key", keep_ids=True, min_tiles=1)
         predict(out / "model.safetensors", [out / "model-input.pack"], out / "model-output.csv")
+
+        images = ImageSource(images=class_folders(work / "images", {"train": 4, "test": 1}))
+        small = MovlSettings(epochs=2, prompt="patch", prompt_size=8, precision="fp32")
+        train_movl(images, work / "movl", settings=small)
+        pack_run(work / "movl", out / "movl.safetensors")
+        save(out / "movl-input.png", picture("red", seed=99))
+        predict(out / "movl.safetensors", [out / "movl-input.png"], out / "movl-output.csv")
     for lock in out.glob("*/.lock"):
         lock.unlink()
 

@@ -21,7 +21,7 @@ from formats.errors import Refused
 from formats.pack import Pack
 from formats.verify import verify
 from tests.support import tensors_of, tiles_of
-from toolkit.models.predict import predict
+from toolkit.prediction import predict
 
 GOLDEN = Path(__file__).parent / "golden" / "v1"
 
@@ -42,10 +42,12 @@ def test_golden_files_hold_the_same_slide():
         assert np.allclose(bag.mean(), features["features"].mean(0), atol=1e-5)
 
 
-def test_the_golden_model_predicts_as_it_did(tmp_path):
-    inputs, expected = [GOLDEN / "model-input.pack"], pl.read_csv(GOLDEN / "model-output.csv")
-    found = predict(GOLDEN / "model.safetensors", inputs, tmp_path / "out.csv").table
-    assert np.allclose(found["p_a"], expected["p_a"], atol=1e-4)
+@pytest.mark.parametrize(("name", "suffix"), [("model", "pack"), ("movl", "png")])
+def test_the_golden_models_predict_as_they_did(tmp_path, name, suffix):
+    inputs, chances = [GOLDEN / f"{name}-input.{suffix}"], pl.col("^p_.*$")
+    found = predict(GOLDEN / f"{name}.safetensors", inputs, tmp_path / "out.csv").table
+    expected = pl.read_csv(GOLDEN / f"{name}-output.csv")
+    assert np.allclose(found.select(chances), expected.select(chances), atol=1e-4)
 
 
 def test_a_bag_is_read_by_the_specification_alone():

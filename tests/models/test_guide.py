@@ -7,9 +7,9 @@ from toolkit.cohort.folds import Protocol
 from toolkit.models import runs
 from toolkit.models.guide import EXEMPLARS, read_guide
 from toolkit.models.marks import patient_mark
-from toolkit.models.predict import predict
 from toolkit.models.study import Sources
 from toolkit.models.train import train
+from toolkit.prediction import predict
 from toolkit.prototypes.step import cluster
 from toolkit.sharing.packing import pack
 

@@ -5,7 +5,7 @@ import pytest
 
 from formats.errors import Refused
 from toolkit.models import runs
-from toolkit.models.predict import predict
+from toolkit.prediction import predict
 from toolkit.prototypes.step import cluster
 
 

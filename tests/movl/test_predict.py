@@ -23,8 +23,8 @@ from toolkit.models.settings import settings_for
 from toolkit.models.study import Sources
 from toolkit.movl.adapted import load_adapted
 from toolkit.movl.data.study import ImageSource
-from toolkit.movl.predict import predict
 from toolkit.movl.train import train_movl
+from toolkit.prediction import predict
 from toolkit.prototypes.step import cluster
 from toolkit.sharing.merging import merge
 from toolkit.sharing.packing import pack

@@ -14,8 +14,8 @@ from toolkit.movl import fit, run
 from toolkit.movl.backbone import Backbone
 from toolkit.movl.data.study import ImageSource
 from toolkit.movl.learner import Learner
-from toolkit.movl.predict import predict
 from toolkit.movl.train import train_movl
+from toolkit.prediction import predict
 
 
 def probabilities(table):

@@ -10,7 +10,7 @@ from formats.errors import Refused
 from formats.pack import Pack
 from formats.verify import verify
 from tests.support import bag_dataset, random_features, rows, tensors_of
-from toolkit.replay import replay
+from toolkit.replay import NewData, replay
 from toolkit.sharing.collection import open_collection
 from toolkit.sharing.merging import merge
 from toolkit.sharing.packing import pack
@@ -129,7 +129,7 @@ def test_unknown_equals_nothing(tmp_path):
 def test_new_slides_are_folded_like_the_packed_ones(tmp_path):
     sent = site(tmp_path / "north", 0, packing={"keep_ids": True})
     recipe = open_collection([sent]).recipe
-    members = replay(recipe, [tmp_path / "north" / "features"], tmp_path / "scratch").members
+    members = replay(recipe, NewData([tmp_path / "north/features"], tmp_path / "scratch")).members
     assert [m.record.status for m in members] == ["ok"] * 4 + ["empty"]
     for member in members[:4]:
         expected = Pack(sent).bags[member.record.slide_id]

@@ -88,7 +88,7 @@ def test_glass_and_unscanned_black_are_no_tissue(colour):
 def test_glass_between_the_tissue_and_the_edge_is_no_tissue():
     pixels = glass()
     grain = np.random.default_rng(1).normal(0, 12, (295, 295, 1))
-    pixels[5:300, 5:300] = ((180, 100, 170) + grain).clip(0, 255)
+    pixels[5:300, 5:300] = np.add((180, 100, 170), grain).clip(0, 255)
     mask = find_tissue(pixels, 16)
     assert mask[6:299, 6:299].all()
     assert not mask[:4].any()

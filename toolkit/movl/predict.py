@@ -2,9 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import polars as pl
@@ -16,66 +14,39 @@ from formats.errors import Refused, SlideError
 from formats.recipe import Recipe, Tiling, join
 from formats.records import Record
 from formats.tensors import Array
-from toolkit.cohort.predictions import check_writable, prediction_columns, write_csv
+from toolkit.cohort.predictions import prediction_columns
 from toolkit.embedding.step import embed
 from toolkit.models.compute import choose_device
-from toolkit.models.predict import Predictions
 from toolkit.movl.adapted import Adapted, load_adapted
 from toolkit.movl.backbone import Backbone
 from toolkit.movl.data.images import Images
 from toolkit.movl.data.inputs import sort_inputs
 from toolkit.movl.data.pixels import to_8_bits
 from toolkit.movl.data.tables import tile_id
+from toolkit.replay import NewData
 from toolkit.report.heatmaps import HeatMaps, Painter
-from toolkit.slides.options import DEFAULT_READING, Reading
+from toolkit.slides.options import Reading
 
 log = logging.getLogger(__name__)
 
 _ORDER = ("^image_id$", "^slide_id$", "^x$", "^y$", "^status$", "^predicted$", "^p_(?s:.*)$")
 
 
-def predict(
-    run: Path,
-    inputs: Sequence[Path],
-    out: Path,
-    *,
-    reading: Reading = DEFAULT_READING,
-    encoder: str | None = None,
-    device: str = "auto",
-    assume_compatible: bool = False,
-    work: Path | None = None,
-    heatmaps: HeatMaps | None = None,
-) -> Predictions:
-    """Classify images, MedMNIST files, slides, tiles or the run's own features into a table.
-
-    `encoder` says where the run's backbone is now. Slides and tiles are embedded in a temporary
-    folder or, to keep their features and to resume, in `work`.
-    """
-    check_writable(out)
-    found = sort_inputs(inputs, reading, out.parent)
-    adapted = load_adapted(run, encoder)
+def classify(run: Path, new: NewData, heatmaps: HeatMaps | None) -> pl.DataFrame:
+    """Takes images, MedMNIST files, slides, tiles or the run's own features."""
+    new.scratch.mkdir(parents=True, exist_ok=True)
+    found = sort_inputs(new.inputs, new.reading, new.scratch)
+    adapted = load_adapted(run, new.encoder)
     classes = adapted.model.card.classes
-    if heatmaps:
-        heatmaps.check(classes)
-    tables = [_classify_images(adapted, images, device) for images in found.images]
-    earlier: set[str] = set()
-    temporary = nullcontext(work) if work else TemporaryDirectory(prefix=".predict", dir=out.parent)
-    with temporary as scratch:
-        sources = [[path] for path in found.datasets] + ([found.slides] if found.slides else [])
-        for number, source in enumerate(sources):
-            features = _features(adapted, source, Path(scratch, str(number)), reading, device)
-            painter = Painter(heatmaps, classes, [*source, features.path]) if heatmaps else None
-            slides = features.records.values()
-            tables += [_classify_tiles(adapted, features, slide, painter) for slide in slides]
-        for path in found.datasets:
-            earlier |= {name for name, r in Dataset(path).records.items() if r.status == "failed"}
+    tables = [_classify_images(adapted, images, new.device) for images in found.images]
+    sources = [[path] for path in found.datasets] + ([found.slides] if found.slides else [])
+    for number, source in enumerate(sources):
+        features = _features(adapted, source, new.scratch / str(number), new.reading, new.device)
+        painter = Painter(heatmaps, classes, [*source, features.path]) if heatmaps else None
+        slides = features.records.values()
+        tables += [_classify_tiles(adapted, features, slide, painter) for slide in slides]
     table = pl.concat(tables, how="diagonal")
-    table = table.select(*_ORDER, pl.exclude(*_ORDER, "message"), "message")
-    write_csv(table, out)
-
-    log.info(f"predict: {(table['status'] == 'ok').sum():,} images or tiles are in {out}")
-    failed = table.filter(status="failed")["image_id"]
-    return Predictions(table, [name for name in failed if name not in earlier])
+    return table.select(*_ORDER, pl.exclude(*_ORDER, "message"), "message")
 
 
 def _classify_images(adapted: Adapted, images: Images, device: str) -> pl.DataFrame:
