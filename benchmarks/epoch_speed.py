@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 from formats.recipe import Clustering, Imported, Recipe
-from toolkit.models.batch import Slide
-from toolkit.models.compute import torch_threads
-from toolkit.models.fit import Trainer, TrainingSet
+from toolkit.batch.devices import torch_threads
+from toolkit.models.mil.batch import Slide
+from toolkit.models.mil.fit import Trainer, TrainingSet
+from toolkit.models.mil.settings import Settings, settings_for
 from toolkit.models.runs import Card
-from toolkit.models.settings import Settings, settings_for
 
 DIM, TILES, K = 1024, 10_000, 8
 # Name: settings, vectors a slide, slides, threads.

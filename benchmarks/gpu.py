@@ -20,9 +20,10 @@ from PIL import Image
 from torchvision import transforms
 
 from toolkit.batch.cpus import cpu_count
+from toolkit.batch.devices import choose_devices
 from toolkit.embedding.engine import Engine
 from toolkit.embedding.from_timm import from_preset
-from toolkit.embedding.frozen import choose_devices, probe_tiles
+from toolkit.embedding.frozen import probe_tiles
 from toolkit.embedding.presets import PRESETS
 from toolkit.embedding.registry import load_encoder
 

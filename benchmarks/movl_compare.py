@@ -15,9 +15,9 @@ from PIL import Image
 
 from benchmarks.common import SCRATCH, data_folder
 from formats.files import atomic
-from toolkit.movl.data.study import ImageSource
-from toolkit.movl.settings import MovlSettings
-from toolkit.movl.train import train_movl
+from toolkit.models.movl.data.study import ImageSource
+from toolkit.models.movl.settings import MovlSettings
+from toolkit.models.movl.train import train_movl
 
 Sizes = dict[str, int]
 

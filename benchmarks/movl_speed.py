@@ -18,17 +18,17 @@ import torch
 from torch import Tensor
 
 from benchmarks.common import data_folder, measure
+from toolkit.batch.devices import choose_device
 from toolkit.embedding.encoder import Normalise
 from toolkit.embedding.registry import load_encoder
-from toolkit.models.compute import choose_device
-from toolkit.movl import learner as learner_module
-from toolkit.movl.adapted import load_adapted
-from toolkit.movl.backbone import Backbone
-from toolkit.movl.learner import Examples, Learner
-from toolkit.movl.losses import joint
-from toolkit.movl.probe import Probe, blank_probe
-from toolkit.movl.prompt import Prompt
-from toolkit.movl.settings import BATCH_SIZE, MovlSettings
+from toolkit.models.movl import learner as learner_module
+from toolkit.models.movl.adapted import load_adapted
+from toolkit.models.movl.backbone import Backbone
+from toolkit.models.movl.learner import Examples, Learner
+from toolkit.models.movl.losses import joint
+from toolkit.models.movl.probe import Probe, blank_probe
+from toolkit.models.movl.prompt import Prompt
+from toolkit.models.movl.settings import BATCH_SIZE, MovlSettings
 
 EPOCHS, PLAIN_STEPS, FAST_STEPS = MovlSettings().epochs, 2, 4
 

@@ -20,7 +20,7 @@ import torch
 
 from benchmarks.common import SCRATCH, data_folder, toolkit
 from formats.tensors import Array
-from toolkit.exchange.importing import import_features
+from toolkit.interop.importing import import_features
 
 FOLDER = SCRATCH / "small-lesions"
 BAG, PATCH_PIXELS = 500, 96

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from toolkit.demo.synthetic import draw_slide, write_slide
+from toolkit.slides.synthetic import draw_slide, write_slide
 
 folder, rows = Path(sys.argv[1]), ["slide_id,case_id,label"]
 for number in range(12):

@@ -11,9 +11,9 @@ import tifffile
 from PIL import Image
 
 from formats.dataset import Dataset
-from toolkit.demo.synthetic import draw_slide, write_slide
-from toolkit.exchange.importing import import_features
+from toolkit.interop.importing import import_features
 from toolkit.prototypes.step import cluster
+from toolkit.slides.synthetic import draw_slide, write_slide
 
 TOOLKIT = [sys.executable, "-m", "toolkit"]
 

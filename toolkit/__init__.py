@@ -6,63 +6,63 @@ Each step is a function here, and is imported when it is first used. See docs/py
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from toolkit.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from formats.errors import Refused as Refused
     from formats.recipe import Tiling as Tiling
     from toolkit.batch.sharding import Shard as Shard
-    from toolkit.cohort.columns import LabelOptions as LabelOptions
     from toolkit.cohort.folds import Protocol as Protocol
+    from toolkit.cohort.study import Sources as Sources
     from toolkit.embedding.step import embed as embed
-    from toolkit.exchange.exporting import export as export
-    from toolkit.exchange.importing import import_features as import_features
-    from toolkit.inspection import inspect as inspect
-    from toolkit.inspection import verify as verify
-    from toolkit.loading import load_bags as load_bags
-    from toolkit.models.compare import compare as compare
+    from toolkit.interop.exporting import export as export
+    from toolkit.interop.importing import import_features as import_features
+    from toolkit.models.mil.settings import settings_for as settings_for
+    from toolkit.models.movl.data.study import ImageSource as ImageSource
+    from toolkit.models.movl.settings import MovlSettings as MovlSettings
+    from toolkit.models.movl.train import train_movl as train_movl
     from toolkit.models.runs import pack_run as pack_run
-    from toolkit.models.settings import settings_for as settings_for
-    from toolkit.models.study import Sources as Sources
-    from toolkit.models.sweep import sweep as sweep
-    from toolkit.models.train import train as train
-    from toolkit.movl.data.study import ImageSource as ImageSource
-    from toolkit.movl.settings import MovlSettings as MovlSettings
-    from toolkit.movl.train import train_movl as train_movl
-    from toolkit.prediction import predict as predict
+    from toolkit.packs.merging import merge as merge
+    from toolkit.packs.packing import pack as pack
     from toolkit.prototypes.step import cluster as cluster
     from toolkit.report.step import write_report as write_report
-    from toolkit.sharing.merging import merge as merge
-    from toolkit.sharing.packing import pack as pack
     from toolkit.slides.options import Reading as Reading
+    from toolkit.tables.columns import LabelOptions as LabelOptions
     from toolkit.tiling.step import tile as tile
+    from toolkit.workflows.compare import compare as compare
+    from toolkit.workflows.inspection import inspect as inspect
+    from toolkit.workflows.inspection import verify as verify
+    from toolkit.workflows.loading import load_bags as load_bags
+    from toolkit.workflows.predict import predict as predict
+    from toolkit.workflows.sweep import sweep as sweep
+    from toolkit.workflows.train import train as train
 
 _HOMES = {
     "Refused": "formats.errors",
     "Tiling": "formats.recipe",
     "Shard": "toolkit.batch.sharding",
     "Protocol": "toolkit.cohort.folds",
-    "LabelOptions": "toolkit.cohort.columns",
+    "LabelOptions": "toolkit.tables.columns",
     "embed": "toolkit.embedding.step",
-    "export": "toolkit.exchange.exporting",
-    "import_features": "toolkit.exchange.importing",
-    "inspect": "toolkit.inspection",
-    "verify": "toolkit.inspection",
-    "load_bags": "toolkit.loading",
+    "export": "toolkit.interop.exporting",
+    "import_features": "toolkit.interop.importing",
+    "inspect": "toolkit.workflows.inspection",
+    "verify": "toolkit.workflows.inspection",
+    "load_bags": "toolkit.workflows.loading",
     "pack_run": "toolkit.models.runs",
-    "settings_for": "toolkit.models.settings",
-    "Sources": "toolkit.models.study",
-    "train": "toolkit.models.train",
-    "compare": "toolkit.models.compare",
-    "sweep": "toolkit.models.sweep",
-    "ImageSource": "toolkit.movl.data.study",
-    "MovlSettings": "toolkit.movl.settings",
-    "train_movl": "toolkit.movl.train",
-    "predict": "toolkit.prediction",
+    "settings_for": "toolkit.models.mil.settings",
+    "Sources": "toolkit.cohort.study",
+    "train": "toolkit.workflows.train",
+    "compare": "toolkit.workflows.compare",
+    "sweep": "toolkit.workflows.sweep",
+    "ImageSource": "toolkit.models.movl.data.study",
+    "MovlSettings": "toolkit.models.movl.settings",
+    "train_movl": "toolkit.models.movl.train",
+    "predict": "toolkit.workflows.predict",
     "cluster": "toolkit.prototypes.step",
     "write_report": "toolkit.report.step",
-    "merge": "toolkit.sharing.merging",
-    "pack": "toolkit.sharing.packing",
+    "merge": "toolkit.packs.merging",
+    "pack": "toolkit.packs.packing",
     "Reading": "toolkit.slides.options",
     "tile": "toolkit.tiling.step",
 }

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
-from toolkit.cohort.evaluation import HeldOut, evaluate, site_alone
-from toolkit.cohort.metrics import Scorer, score
+from toolkit.tasks.evaluation import HeldOut, evaluate, site_alone
+from toolkit.tasks.metrics import Scorer, score
 
 
 def predictions(n=120, classes=3):

@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from formats.errors import Refused
-from toolkit.cohort.columns import LabelOptions, parse_label_map
-from toolkit.cohort.labels import Label, read_labels
+from toolkit.tables.columns import LabelOptions, parse_label_map
+from toolkit.tables.labels import Label, read_labels
 
 BARCODE = "TCGA-B3-4103-01Z-00-DX1.76bba2e9-0a6d-460b-8ae8-c38a1109456e"
 

@@ -11,13 +11,13 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from formats.errors import Refused
-from toolkit.demo.synthetic import draw_slide
 from toolkit.embedding import frozen, hub
 from toolkit.embedding.encoder import Normalise
 from toolkit.embedding.from_timm import from_preset
 from toolkit.embedding.frozen import Frozen, choose_precision
 from toolkit.embedding.presets import PRESETS
 from toolkit.embedding.registry import load_encoder
+from toolkit.slides.synthetic import draw_slide
 
 CPU = torch.device("cpu")
 VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"

@@ -11,14 +11,14 @@ from formats.recipe import Tiling
 from tests.movl.pictures import class_folders, picture, save
 from tests.support import bag_dataset, random_features, slide
 from toolkit import ImageSource, MovlSettings, train_movl
+from toolkit.cohort.study import Sources
 from toolkit.embedding.step import embed
 from toolkit.models.runs import pack_run
-from toolkit.models.study import Sources
-from toolkit.models.train import train
-from toolkit.prediction import predict
+from toolkit.packs.packing import pack
 from toolkit.prototypes.step import cluster
-from toolkit.sharing.packing import pack
 from toolkit.tiling.step import tile
+from toolkit.workflows.predict import predict
+from toolkit.workflows.train import train
 
 
 def main(out):

@@ -21,7 +21,7 @@ from formats.errors import Refused
 from formats.pack import Pack
 from formats.verify import verify
 from tests.support import tensors_of, tiles_of
-from toolkit.prediction import predict
+from toolkit.workflows.predict import predict
 
 GOLDEN = Path(__file__).parent / "golden" / "v1"
 

@@ -5,11 +5,11 @@ import polars as pl
 import pytest
 import torch
 
-from toolkit.exchange.importing import import_features
-from toolkit.models.settings import settings_for
-from toolkit.models.study import Sources
-from toolkit.models.train import train
+from toolkit.cohort.study import Sources
+from toolkit.interop.importing import import_features
+from toolkit.models.mil.settings import settings_for
 from toolkit.prototypes.step import cluster
+from toolkit.workflows.train import train
 
 DIM = 16
 

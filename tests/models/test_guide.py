@@ -4,14 +4,14 @@ import pytest
 from formats.dataset import Dataset
 from formats.errors import Refused
 from toolkit.cohort.folds import Protocol
+from toolkit.cohort.study import Sources
 from toolkit.models import runs
-from toolkit.models.guide import EXEMPLARS, read_guide
 from toolkit.models.marks import patient_mark
-from toolkit.models.study import Sources
-from toolkit.models.train import train
-from toolkit.prediction import predict
+from toolkit.models.mil.guide import EXEMPLARS, read_guide
+from toolkit.packs.packing import pack
 from toolkit.prototypes.step import cluster
-from toolkit.sharing.packing import pack
+from toolkit.workflows.predict import predict
+from toolkit.workflows.train import train
 
 TWO_FOLDS = Protocol(folds=2)
 

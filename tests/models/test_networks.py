@@ -6,17 +6,17 @@ import pytest
 import torch
 
 from formats.recipe import Clustering, Imported, Recipe
-from toolkit.models import fit as fitting
-from toolkit.models.adversary import Adversary, reversal_strength
-from toolkit.models.augment import drop_vectors, remix
-from toolkit.models.batch import Batch, Slide
-from toolkit.models.calibration import fit_calibration
-from toolkit.models.classifier import Classifier
-from toolkit.models.fit import Trainer, TrainingSet, fit
-from toolkit.models.optimiser import Optimiser
+from toolkit.models.mil import fit as fitting
+from toolkit.models.mil.adversary import Adversary, reversal_strength
+from toolkit.models.mil.augment import drop_vectors, remix
+from toolkit.models.mil.batch import Batch, Slide
+from toolkit.models.mil.calibration import fit_calibration
+from toolkit.models.mil.classifier import Classifier
+from toolkit.models.mil.fit import Trainer, TrainingSet, fit
+from toolkit.models.mil.optimiser import Optimiser
+from toolkit.models.mil.scaling import Scaler
+from toolkit.models.mil.settings import settings_for
 from toolkit.models.runs import Card
-from toolkit.models.scaling import Scaler
-from toolkit.models.settings import settings_for
 
 CPU = torch.device("cpu")
 SMALL_PAPER = {"blocks": 2, "token_width": 8, "channel_width": 8, "domain_widths": (8, 8)}

@@ -5,8 +5,8 @@ import pytest
 
 from formats.errors import Refused
 from toolkit.models import runs
-from toolkit.prediction import predict
 from toolkit.prototypes.step import cluster
+from toolkit.workflows.predict import predict
 
 
 def test_features_bags_and_a_packed_run_give_one_table(run, other, tmp_path):

@@ -42,6 +42,6 @@ def test_packing_writes_over_nothing_but_a_packed_run(cohort, run):
 
 
 def test_runs_are_read_and_cohorts_are_split_without_torch():
-    modules = "toolkit.models.compare, toolkit.cohort.cohort, toolkit.cohort.evaluation"
+    modules = "toolkit.workflows.compare, toolkit.cohort.cohort, toolkit.tasks.evaluation"
     check = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

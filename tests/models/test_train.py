@@ -6,17 +6,18 @@ import polars as pl
 import pytest
 
 from formats.errors import Refused
-from toolkit.cohort.columns import LabelOptions
 from toolkit.cohort.folds import Protocol
-from toolkit.exchange.importing import import_features
-from toolkit.models import fit, inputs, runs
-from toolkit.models.compare import compare
-from toolkit.models.settings import settings_for
-from toolkit.models.study import Sources
-from toolkit.models.sweep import sweep
-from toolkit.models.train import train
+from toolkit.cohort.study import Sources
+from toolkit.interop.importing import import_features
+from toolkit.models import runs
+from toolkit.models.mil import fit, inputs
+from toolkit.models.mil.settings import settings_for
+from toolkit.packs.packing import pack
 from toolkit.prototypes.step import cluster
-from toolkit.sharing.packing import pack
+from toolkit.tables.columns import LabelOptions
+from toolkit.workflows.compare import compare
+from toolkit.workflows.sweep import sweep
+from toolkit.workflows.train import train
 
 TWO_FOLDS = Protocol(folds=2)
 

@@ -6,15 +6,15 @@ from timm.models._hub import save_for_hf
 from formats.recipe import Tiling
 from tests.movl.pictures import class_folders
 from tests.support import slide
-from toolkit.models.compute import torch_threads
-from toolkit.movl.settings import MovlSettings
+from toolkit.batch.devices import torch_threads
+from toolkit.models.movl.settings import MovlSettings
 from toolkit.tiling.step import tile
 
 
 @pytest.fixture(autouse=True)
 def one_thread(monkeypatch):
     """On a busy machine, threads that share such small operations only wait for each other."""
-    monkeypatch.setattr("toolkit.movl.backbone.cpu_count", lambda: 1)
+    monkeypatch.setattr("toolkit.models.movl.backbone.cpu_count", lambda: 1)
     with torch_threads(1):
         yield
 

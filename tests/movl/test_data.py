@@ -9,13 +9,11 @@ import tifffile
 from PIL import Image
 
 from formats.errors import Refused, SlideError
-from formats.records import Record
 from tests.movl.pictures import COLOURS, box, class_folders, picture, save
 from tests.support import tiles_of
-from toolkit.cohort.columns import LabelOptions
-from toolkit.movl.data.annotations import annotate
-from toolkit.movl.data.pixels import decode, to_8_bits
-from toolkit.movl.data.study import ImageSource, plan_study
+from toolkit.models.movl.data.pixels import decode, to_8_bits
+from toolkit.models.movl.data.study import ImageSource, plan_study
+from toolkit.tables.columns import LabelOptions
 
 RED = picture("red", 0, (21, 34))
 
@@ -195,20 +193,6 @@ def test_medmnist_files(tmp_path, plan):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(Refused, match="not a whole"):
         plan(path)
-
-
-def test_annotations_label_the_tiles_that_they_cover(tmp_path):
-    shapes = [box("Tumor", 80, 160), box("Stroma", 0, 500, (220, 340)), box("Ignore*", 320, 400)]
-    shapes += [box("Region*", 0, 800), box(None, 640, 720)]
-    (path := tmp_path / "s.geojson").write_text(json.dumps(shapes))
-    details = {"extent": 80, "width": 2000, "height": 500, "bounds_x": 1000, "bounds_y": 0}
-    corners = np.array([(1000 + x, 80) for x in range(0, 720, 80)])
-    slide = Record(slide_id="s", details=details)
-    labels = [name or None for name in annotate(path, slide, corners, {"Tumor": "t"}, "rest")]
-    assert labels == ["Stroma", "t", "Stroma", "rest", None, "Stroma", None, "rest", None]
-    path.write_text('{"type": "FeatureCollection"')
-    with pytest.raises(Refused, match="not valid GeoJSON"):
-        annotate(path, slide, corners, {}, None)
 
 
 def test_tiles_are_labelled_by_annotations_or_tables(tmp_path, plan, tiled):

@@ -6,18 +6,18 @@ import torch
 from torch.nn import functional
 
 from formats.errors import Refused
-from toolkit.demo.synthetic import draw_slide
 from toolkit.embedding.registry import load_encoder
-from toolkit.movl import backbone as backbone_module
-from toolkit.movl import learner as learner_module
-from toolkit.movl.backbone import Backbone
-from toolkit.movl.fit import schedule
-from toolkit.movl.learner import Examples, Learner
-from toolkit.movl.losses import joint
-from toolkit.movl.probe import Probe, check_matchable, matched_probe, text_probe
-from toolkit.movl.prompt import Prompt, build_prompt
-from toolkit.movl.run import published_learning_rate
-from toolkit.movl.settings import MovlSettings
+from toolkit.models.movl import backbone as backbone_module
+from toolkit.models.movl import learner as learner_module
+from toolkit.models.movl.backbone import Backbone
+from toolkit.models.movl.fit import schedule
+from toolkit.models.movl.learner import Examples, Learner
+from toolkit.models.movl.losses import joint
+from toolkit.models.movl.probe import Probe, check_matchable, matched_probe, text_probe
+from toolkit.models.movl.prompt import Prompt, build_prompt
+from toolkit.models.movl.rates import default_learning_rate
+from toolkit.models.movl.settings import MovlSettings
+from toolkit.slides.synthetic import draw_slide
 
 CPU = torch.device("cpu")
 VIT = "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -164,7 +164,7 @@ def test_the_published_schedule_and_rates():
     resnet, vit = load_encoder("resnet18"), load_encoder(VIT)
     large = replace(vit, name="clip-vit-l14")
     asked = [("mix", resnet), ("full", resnet), ("full", vit), ("mix", large), ("lp", large)]
-    assert [published_learning_rate(*pair) for pair in asked] == [0.01, 0.01, 1e-4, 0.1, 0.01]
+    assert [default_learning_rate(*pair) for pair in asked] == [0.01, 0.01, 1e-4, 0.1, 0.01]
 
 
 @torch.no_grad()

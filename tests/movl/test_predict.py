@@ -11,24 +11,24 @@ from formats.errors import Refused
 from formats.recipe import Tiling
 from tests.movl.pictures import box, picture, save
 from tests.support import manifest, toolkit
-from toolkit.cohort.columns import LabelOptions
 from toolkit.cohort.folds import Protocol
+from toolkit.cohort.study import Sources
 from toolkit.embedding.encoder import Normalise
 from toolkit.embedding.frozen import Frozen
 from toolkit.embedding.registry import load_encoder
 from toolkit.embedding.step import embed
 from toolkit.models import runs
-from toolkit.models import train as slide_models
-from toolkit.models.settings import settings_for
-from toolkit.models.study import Sources
-from toolkit.movl.adapted import load_adapted
-from toolkit.movl.data.study import ImageSource
-from toolkit.movl.train import train_movl
-from toolkit.prediction import predict
+from toolkit.models.mil.settings import settings_for
+from toolkit.models.movl.adapted import load_adapted
+from toolkit.models.movl.data.study import ImageSource
+from toolkit.models.movl.train import train_movl
+from toolkit.packs.merging import merge
+from toolkit.packs.packing import pack
 from toolkit.prototypes.step import cluster
-from toolkit.sharing.merging import merge
-from toolkit.sharing.packing import pack
+from toolkit.tables.columns import LabelOptions
 from toolkit.tiling.step import tile
+from toolkit.workflows import train as slide_models
+from toolkit.workflows.predict import predict
 
 
 @pytest.fixture(scope="module")

@@ -10,12 +10,12 @@ from tests.movl.pictures import class_folders
 from tests.support import toolkit
 from toolkit.embedding.registry import load_encoder
 from toolkit.models import runs
-from toolkit.movl import fit, run
-from toolkit.movl.backbone import Backbone
-from toolkit.movl.data.study import ImageSource
-from toolkit.movl.learner import Learner
-from toolkit.movl.train import train_movl
-from toolkit.prediction import predict
+from toolkit.models.movl import fit, run
+from toolkit.models.movl.backbone import Backbone
+from toolkit.models.movl.data.study import ImageSource
+from toolkit.models.movl.learner import Learner
+from toolkit.models.movl.train import train_movl
+from toolkit.workflows.predict import predict
 
 
 def probabilities(table):

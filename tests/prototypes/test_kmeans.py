@@ -8,7 +8,7 @@ from formats.errors import SlideError
 from formats.recipe import Clustering
 from tests.support import checksums, feature_dataset, random_features, tensors_of, toolkit
 from toolkit.batch.sharding import Shard
-from toolkit.exchange.layouts import read_feature_file
+from toolkit.interop.layouts import read_feature_file
 from toolkit.prototypes.kmeans import make_bag
 from toolkit.prototypes.step import cluster
 

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 
 from formats.errors import Refused, SlideError
+from toolkit.batch.inputs import slide_id
 from toolkit.slides.discover import discover
-from toolkit.slides.names import slide_id
-from toolkit.slides.scale import read_mpp_table, resolve_mpp
+from toolkit.slides.scale import resolve_mpp
 
 
 @pytest.mark.parametrize(
@@ -60,17 +60,3 @@ def test_where_the_scale_comes_from(stated, listed, fallback, expected):
 def test_a_missing_or_absurd_scale_fails_with_the_remedy(stated):
     with pytest.raises(SlideError, match="--mpp-table"):
         resolve_mpp(Path("a"), stated, listed=None, fallback=None)
-
-
-def test_a_scale_table_as_a_spreadsheet_saves_it(tmp_path):
-    path = tmp_path / "scales.csv"
-    path.write_text("\ufeffSlide ID;MPP\r\n007.svs; 0,25 \r\n;\r\nb;0,5\r\n", encoding="utf-8")
-    assert read_mpp_table(path, ["007", "b"]) == {"007": 0.25, "b": 0.5}
-    path.write_text("slide_id,mpp\nD:\\scans\\b.svs,0.5\n7.0,0.25\n")
-    assert read_mpp_table(path, ["7", "b"]) == {"7": 0.25, "b": 0.5}
-    path.write_text("slide_id,mpp\nb,0.5\n7,0.25\n")
-    with pytest.raises(Refused, match="leading zeros"):
-        read_mpp_table(path, ["007", "b"])
-    path.write_text("slide_id,mpp\na,0.25\na.svs,0.5\n")
-    with pytest.raises(Refused, match="two different scales"):
-        read_mpp_table(path, ["a"])

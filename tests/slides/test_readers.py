@@ -9,10 +9,10 @@ from PIL import Image
 
 from formats.errors import SlideError
 from tests.support import damage_tiles, psnr, slide
-from toolkit.demo.synthetic import draw_slide
 from toolkit.slides.readers.choose import open_slide
 from toolkit.slides.readers.rapids import CucimSlide
 from toolkit.slides.slide import Box, DamagedRegion, Level, Unsupported, on_white
+from toolkit.slides.synthetic import draw_slide
 
 READERS = ["tifffile", "openslide", "cucim"]
 FULL = Level(0, 1, 1)

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -8,16 +7,11 @@ import tifffile
 import webdataset
 from PIL import Image, ImageCms
 
-from formats.errors import Refused
 from formats.recipe import Recipe, Tiling
 from formats.verify import verify
-from tests.support import checksums, damage_tiles, psnr, rows, slide, tiles_of
-from toolkit.demo.synthetic import draw_slide, write_slide
+from tests.support import damage_tiles, psnr, rows, slide, tiles_of
 from toolkit.slides.options import Reading
-from toolkit.slides.readers.choose import open_slide
-from toolkit.slides.slide import Box
-from toolkit.tiling import plan
-from toolkit.tiling.overview import Overview, read_window
+from toolkit.slides.synthetic import draw_slide, write_slide
 from toolkit.tiling.step import tile
 
 PNG = Tiling(codec="png")
@@ -131,58 +125,6 @@ def test_damage_is_counted_in_a_slide_without_a_pyramid(tmp_path):
     assert "cannot be decoded" in failure.message
 
 
-def test_overlap_least_tissue_and_sampling(tmp_path):
-    path = slide(tmp_path / "a.tif", side=2240)
-
-    def corners(name, **tiling):
-        tile([path], tmp_path / name, tiling=Tiling(**tiling))
-        return set(tiles_of(tmp_path / name, "a"))
-
-    usual = corners("usual")
-    assert corners("full", min_tissue=1) < usual < corners("overlapping", overlap=112)
-    assert len(corners("all", min_tissue=0)) == 100
-    sample = corners("sample", max_tiles=10)
-    assert len(sample) == 10
-    assert sample < usual
-
-
-def test_regions_go_out_to_qupath_and_come_back(tmp_path):
-    path = slide(tmp_path / "a.tif", side=2240)
-    tile([path], tmp_path / "first")
-    (tmp_path / "regions").mkdir()
-    own = tmp_path / "regions" / "a.tif.geojson"
-    shutil.copy(next(tmp_path.glob("first/slides/*/tissue.geojson")), own)
-    reading = Reading(regions=tmp_path / "regions")
-    tile([path], tmp_path / "second", reading=reading)
-    assert (
-        len(tiles_of(tmp_path / "second", "a").keys() ^ tiles_of(tmp_path / "first", "a").keys())
-        <= 1
-    )
-
-    def square(low, high):
-        return [[low, low], [high, low], [high, high], [low, high], [low, low]]
-
-    ring = {"type": "Polygon", "coordinates": [square(0, 672), square(224, 448)]}
-    own.write_text(json.dumps([{"type": "Feature", "geometry": ring}]), encoding="utf-8-sig")
-    tile([path], tmp_path / "second", reading=reading)
-    expected = {(x, y) for x in (0, 224, 448) for y in (0, 224, 448)} - {(224, 224)}
-    assert tiles_of(tmp_path / "second", "a").keys() == expected
-
-
-def test_bounds_keep_absolute_coordinates_and_shift_the_outline(tmp_path, monkeypatch):
-    opened = open_slide(slide(tmp_path / "a.tif", side=2240))
-    opened.bounds = Box(700, 900, 672, 448)
-    monkeypatch.setattr(plan, "opened", lambda request: opened)
-    request = plan.Request("a", opened.path, Tiling(), Reading(), None, None)
-    level, box, _ = plan.lay_out_overview(request)
-    window = read_window(opened, level, box)
-    found = plan.survey(request, Overview(level, box, window[..., :3].copy(), window[..., 3] > 0))
-    assert found.plan.corners.tolist() == [[x, y] for y in (900, 1124) for x in (700, 924, 1148)]
-    (feature,) = json.loads(found.pictures["tissue.geojson"])["features"]
-    points = np.array(feature["geometry"]["coordinates"][0])
-    assert np.allclose([points.min(0), points.max(0)], [[0, 0], [672, 448]], atol=2)
-
-
 def test_the_colour_profile_is_applied_only_when_asked(tmp_path):
     profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
     red, green = profile.index(b"rXYZ"), profile.index(b"gXYZ")
@@ -194,28 +136,3 @@ def test_the_colour_profile_is_applied_only_when_asked(tmp_path):
     assert np.array_equal(raw, tifffile.imread(path)[448:672, 448:672])
     assert np.abs(managed[..., [1, 0, 2]].astype(int) - raw).max() <= 2
     assert Recipe(tiling=PNG).fingerprint()["colour"] == "scanner"
-
-
-def test_only_what_changed_is_redone(tmp_path):
-    folder, out = tmp_path / "in", tmp_path / "out"
-    for seed, name in enumerate("ab"):
-        slide(folder / f"{name}.tif", seed=seed)
-    Image.fromarray(draw_slide(900, 0)).save(folder / "c.png")
-    assert len(tile([folder], out).failures) == 1
-    assert tile([folder], out, reading=Reading(slide_mpp=0.5)).skipped == 2
-    assert tile([folder], out, reading=Reading(slide_mpp=0.25)).skipped == 2
-    assert rows(out)["c"]["extent"] == 448
-
-    folder = folder.rename(tmp_path / "mounted-elsewhere")
-    before, reading = checksums(out), Reading(slide_mpp=0.25, mpp_table=tmp_path / "scales.csv")
-    reading.mpp_table.write_text("slide_id,mpp\nb,0.25\n")
-    slide(folder / "d.tif")
-    assert tile([folder], out, reading=reading, workers=1).skipped == 2
-    assert [name for name in "abc" if checksums(out)[name] != before[name]] == ["b"]
-    slide(folder / "a.tif", seed=9)
-    assert tile([folder], out, reading=reading).skipped == 3
-
-    before = checksums(out)
-    with pytest.raises(Refused, match=r"tiling.size: 224 in .*; 256 in this call"):
-        tile([folder], out, tiling=Tiling(size=256))
-    assert checksums(out) == before

@@ -18,9 +18,9 @@ from formats.errors import Refused, SlideError
 from formats.files import digest
 from formats.records import Details, Record
 from formats.writer import DatasetWriter, SlideWriter
-from toolkit import __version__
 from toolkit.batch.progress import Progress
 from toolkit.batch.sharding import Shard, split
+from toolkit.version import __version__
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -14,10 +14,10 @@ from typing import Annotated, Literal, NoReturn
 import typer
 
 from formats.errors import Refused, SlideError
-from toolkit import __version__
 from toolkit.cli import data, steps, train
 from toolkit.cli.logs import configure_logging
 from toolkit.cli.movl import movl
+from toolkit.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def doctor(
     out: Annotated[Path, typer.Option(help="A folder that you mean to write to.")] = Path(),
 ) -> None:
     """Check the readers, GPU, CPU, weights and write access, and say how to mend each fault."""
-    from toolkit.doctor import examine
+    from toolkit.workflows.doctor import examine
 
     findings = examine(out)
     for finding in findings:
@@ -68,7 +68,7 @@ def doctor(
 
 def demo(out: Annotated[Path, typer.Option(help="A folder for all that it makes.")]) -> None:
     """Run the whole job on a small synthetic cohort."""
-    from toolkit.demo.run import run_demo
+    from toolkit.workflows.demo import run_demo
 
     run_demo(out)
 

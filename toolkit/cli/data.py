@@ -27,7 +27,7 @@ def import_(
     max_failed: o.MaxFailed = 0,
 ) -> None:
     """Bring in feature files of CLAM, TRIDENT or STAMP."""
-    from toolkit.exchange.importing import import_features
+    from toolkit.interop.importing import import_features
 
     summary = import_features(files, out, encoder=encoder, mpp=mpp, size=size, slide_mpp=slide_mpp)
     o.finish(summary, max_failed)
@@ -39,7 +39,7 @@ def export(
     out: Annotated[Path, typer.Option(help="A new or empty folder.")],
 ) -> None:
     """Write features in the layout of CLAM, TRIDENT or STAMP."""
-    from toolkit.exchange import exporting
+    from toolkit.interop import exporting
 
     if exporting.export(dataset, out, to=to):
         raise typer.Exit(1)
@@ -83,7 +83,7 @@ def pack(
             )
         pack_run(source, out)
         return
-    from toolkit.sharing import packing
+    from toolkit.packs import packing
 
     packing.pack(
         source,
@@ -115,8 +115,8 @@ def merge(
     assume_compatible: o.AssumeCompatible = False,
 ) -> None:
     """Join packs and bag datasets into one bag dataset."""
-    from toolkit.cohort.columns import parse_label_map
-    from toolkit.sharing import merging
+    from toolkit.packs import merging
+    from toolkit.tables.columns import parse_label_map
 
     renames = parse_label_map(label_map)
     o.finish(merging.merge(inputs, out, label_map=renames, assume_compatible=assume_compatible), 0)
@@ -126,7 +126,7 @@ def inspect(
     path: Anything, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:
     """Show what a dataset, pack or run holds, and how it was made."""
-    from toolkit import inspection
+    from toolkit.workflows import inspection
 
     about = inspection.inspect(path)
     typer.echo(json.dumps(about, indent=2) if as_json else printable("\n".join(_outline(about))))
@@ -134,7 +134,7 @@ def inspect(
 
 def verify(path: Anything) -> None:
     """Check that a dataset, pack or run is whole, and name each damaged slide."""
-    from toolkit import inspection
+    from toolkit.workflows import inspection
 
     damage = inspection.verify(path)
     typer.echo(printable("\n".join(damage) or f"{path} is whole."))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from toolkit.cohort.columns import LabelOptions
+    from toolkit.tables.columns import LabelOptions
 
 
 def _option(name: str, metavar: str, text: str) -> Any:
@@ -39,6 +39,6 @@ LabelMap = Annotated[
 
 def label_options(*, label_map: list[str] | None = None, **columns: Any) -> "LabelOptions":
     """Gather the options above, passed under the names of `LabelOptions`' fields."""
-    from toolkit.cohort.columns import LabelOptions, parse_label_map
+    from toolkit.tables.columns import LabelOptions, parse_label_map
 
     return LabelOptions(label_map=parse_label_map(label_map), **columns)

@@ -84,10 +84,10 @@ def movl(
 ) -> None:
     """Adapt a frozen backbone to labelled images, with a visual prompt and a linear probe."""
     options: dict[str, Any] = locals() | {"class_text": _phrases(class_text or [])}
-    from toolkit.cohort.columns import LabelOptions
-    from toolkit.movl.data.study import ImageSource
-    from toolkit.movl.settings import MovlSettings
-    from toolkit.movl.train import train_movl
+    from toolkit.models.movl.data.study import ImageSource
+    from toolkit.models.movl.settings import MovlSettings
+    from toolkit.models.movl.train import train_movl
+    from toolkit.tables.columns import LabelOptions
 
     source = ImageSource(
         images=images,

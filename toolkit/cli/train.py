@@ -90,7 +90,7 @@ def train_slide_model(
     assume_compatible: shared.AssumeCompatible = False,
     device: Device = "auto",
 ) -> None:
-    from toolkit.models.settings import INSTANCE_LOSS, REMIX, settings_for
+    from toolkit.models.mil.settings import INSTANCE_LOSS, REMIX, settings_for
 
     settings = settings_for(
         str(context.info_name),
@@ -105,7 +105,7 @@ def train_slide_model(
         augment=augment,
     )
     sources, protocol = _study(locals())
-    from toolkit.models.train import train
+    from toolkit.workflows.train import train
 
     metrics = train(
         sources,
@@ -135,9 +135,9 @@ def _study(options: dict[str, Any]) -> tuple[Any, Any]:
     """The `Sources` and `Protocol` that a command's options stand for, matched by name."""
     from dataclasses import fields
 
-    from toolkit.cohort.columns import LabelOptions
     from toolkit.cohort.folds import Protocol
-    from toolkit.models.study import Sources
+    from toolkit.cohort.study import Sources
+    from toolkit.tables.columns import LabelOptions
 
     def among(names: list[str]) -> dict[str, Any]:
         return {name: options[name] for name in names if options.get(name) is not None}
@@ -173,9 +173,9 @@ def sweep(
 ) -> None:
     """Train ProtoMixer for several numbers of prototypes, and compare them."""
     sources, protocol = _study(locals() | {"inputs": [features]})
-    from toolkit.models import sweep as step
-    from toolkit.models.compare import as_text
-    from toolkit.models.settings import settings_for
+    from toolkit.models.mil.settings import settings_for
+    from toolkit.workflows import sweep as step
+    from toolkit.workflows.compare import as_text
 
     results = step.sweep(
         sources,
@@ -193,8 +193,8 @@ def compare(
     out: Annotated[Path | None, typer.Option(help="Also write every column to this CSV.")] = None,
 ) -> None:
     """Show runs side by side, with time per epoch and memory."""
-    from toolkit.cohort.predictions import check_writable, write_csv
-    from toolkit.models import compare as step
+    from toolkit.tables.writing import check_writable, write_csv
+    from toolkit.workflows import compare as step
 
     results = step.compare(runs)
     if out is not None:
@@ -232,7 +232,7 @@ def predict(
 ) -> None:
     """Classify new slides with a trained model, repeating the steps that it was trained on."""
     reading = shared.reading_from(locals())
-    from toolkit.prediction import predict as step
+    from toolkit.workflows.predict import predict as step
 
     result = step(
         run,

@@ -1,1 +1,1 @@
-"""Label tables, folds and metrics. Nothing here imports torch."""
+"""Who is in a study: its slides, patients and sites, and its splits. No torch."""

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from formats.errors import Refused
-from toolkit.cohort.columns import LabelOptions
+from toolkit.cohort.classes import check_classes
+from toolkit.cohort.collection import Member
 from toolkit.cohort.folds import (
     Indices,
     Protocol,
@@ -19,10 +20,9 @@ from toolkit.cohort.folds import (
     cross_validation,
     given_splits,
 )
-from toolkit.cohort.ids import listed, tcga_patient, tcga_site
-from toolkit.cohort.labels import Label, check_class_names, read_labels, spelling_key
-from toolkit.sharing.classes import check_classes
-from toolkit.sharing.collection import Member
+from toolkit.tables.columns import LabelOptions
+from toolkit.tables.ids import listed, tcga_patient, tcga_site
+from toolkit.tables.labels import Label, check_class_names, read_labels, spelling_key
 
 log = logging.getLogger(__name__)
 

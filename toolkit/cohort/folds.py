@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from formats.errors import Refused
 from formats.recipe import Seed
-from toolkit.cohort.ids import listed
-from toolkit.cohort.tables import column_key
+from toolkit.tables.ids import listed
+from toolkit.tables.reading import column_key
 
 Indices = NDArray[np.int64]
 

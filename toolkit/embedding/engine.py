@@ -13,11 +13,12 @@ from torch import Tensor
 
 from formats.errors import Refused, SlideError
 from toolkit.batch.cpus import cpu_count
+from toolkit.batch.devices import choose_devices
 from toolkit.batch.memory import keep_freed_memory
 from toolkit.embedding import cuda
 from toolkit.embedding.decode import decode_into
 from toolkit.embedding.encoder import Encoder
-from toolkit.embedding.frozen import Frozen, choose_devices, choose_precision, probe_tiles
+from toolkit.embedding.frozen import Frozen, choose_precision, probe_tiles
 
 T = TypeVar("T")
 Lane = Callable[[Sequence[bytes]], Tensor]

@@ -1,9 +1,7 @@
 """An encoder made fast for inference, on one device and at one precision."""
 
 import copy
-import functools
 import logging
-import os
 import platform
 from collections.abc import Callable
 
@@ -11,14 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from formats.errors import Refused
 from toolkit.embedding.encoder import Encoder, Normalise
 from toolkit.embedding.fused import FusedResNet, is_plain_resnet
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-GPU_REMEDY = "A container sees GPUs only when started with --gpus all (Docker) or --nv (Apptainer)."
 MIN_PROBE_COSINE = 0.9996  # real tiles must reach 0.999, and can err twice as much as these
 
 
@@ -116,23 +112,3 @@ def probe_tiles(size: int) -> Tensor:
     absorbance = stains @ torch.tensor([[1.3, 1.4, 0.6], [0.2, 1.6, 0.5]])
     noise = (0.3 + 2 * density) * torch.randn(4, size, size, 1, generator=generator)
     return (243 * torch.exp(-absorbance) + noise).clamp(0, 255).to(torch.uint8)
-
-
-@functools.cache
-def _warn_of_missing_gpu() -> None:
-    log.warning(f"This is the GPU image, but it finds no GPU and runs on the CPU. {GPU_REMEDY}")
-
-
-def choose_devices(asked: str) -> list[torch.device]:
-    """`auto` and `cuda` mean every visible GPU."""
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    if asked == "auto" and not gpus and os.environ.get("TOOLKIT_IMAGE") == "gpu":
-        _warn_of_missing_gpu()
-    if asked == "cpu" or (asked == "auto" and not gpus):
-        return [torch.device("cpu")]
-    if chosen := [gpu for gpu in gpus if asked in ("auto", "cuda", str(gpu))]:
-        return chosen
-    raise Refused(
-        f"There is no device {asked}; {len(gpus)} GPUs are visible. Choose auto, cpu, cuda or "
-        f"cuda:N. {GPU_REMEDY}"
-    )

@@ -53,7 +53,7 @@ def _load(name: str) -> Encoder:
         _check_config(config, rest)
         hub_file(rest, CLIP_WEIGHTS if config.name == CLIP_CONFIG else TIMM_WEIGHTS)
         return _from_folder(name, config.parent)
-    from toolkit.movl.adapted import run_as_encoder
+    from toolkit.models.movl.adapted import run_as_encoder
 
     if adapted := run_as_encoder(name):
         return adapted

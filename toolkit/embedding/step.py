@@ -21,8 +21,9 @@ from toolkit.batch.sharding import Shard
 from toolkit.paths import takes_paths
 from toolkit.slides.options import DEFAULT_READING, Reading
 from toolkit.tiling.cut import cut_to_memory
-from toolkit.tiling.plan import Request
-from toolkit.tiling.slide_job import SlideJob, slide_jobs
+from toolkit.tiling.jobs import slide_jobs
+from toolkit.tiling.request import Request
+from toolkit.tiling.slide_job import SlideJob
 
 if TYPE_CHECKING:
     from toolkit.embedding.encoder import Encoder

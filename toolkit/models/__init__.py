@@ -1,1 +1,1 @@
-"""Trained models: their networks, training, run folders and prediction."""
+"""The networks, and how they are fitted."""

@@ -7,8 +7,8 @@ import numpy as np
 
 from formats.files import digest
 from formats.tensors import Array, Tensors
-from toolkit.cohort.labels import spelling_key
 from toolkit.models.runs import ModelFile
+from toolkit.tables.labels import spelling_key
 
 SEEN = "seen"
 _PARTS = 6

@@ -44,7 +44,7 @@ def cluster(
         raise Refused("No k was given. Pass one, such as --k 8.")
     common, upstream, picker = Clustering(normalize=normalize, seed=seed), dataset.recipe, None
     if guide is not None:
-        from toolkit.models.guide import Guide, read_guide  # imports torch
+        from toolkit.models.mil.guide import Guide, read_guide  # imports torch
 
         picker = Guide(read_guide(guide))
         upstream = picker.fitting(upstream, features, assume_compatible=assume_compatible)

@@ -11,13 +11,13 @@ from formats.errors import SlideError
 from formats.records import Record
 from formats.tensors import Array
 from toolkit.batch.isolation import Workers
+from toolkit.cohort.collection import Member
 from toolkit.report.charts import Chart, Series
 from toolkit.report.colours import categories, category
 from toolkit.report.maps import paint, place
 from toolkit.report.page import Card, Section, Strip, embedded
 from toolkit.report.slides import by_concern, caption
 from toolkit.report.tissue import Tissue
-from toolkit.sharing.collection import Member
 
 MAX_PICTURED, MAX_POINTS, MAX_GROUPS = 100, 1600, 12
 

@@ -17,10 +17,10 @@ from formats.files import refuse_foreign, write_bytes
 from formats.records import Record, slide_key
 from formats.tensors import Array, Tensors
 from formats.version import tag
+from toolkit.cohort.collection import Member
 from toolkit.report.colours import diverging
 from toolkit.report.maps import Placement, paint, place
 from toolkit.report.tissue import Tissue
-from toolkit.sharing.collection import Member
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import jinja2
 from PIL import Image
 
 from formats.tensors import Array
-from toolkit import __version__
 from toolkit.report.charts import Chart
+from toolkit.version import __version__
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ import polars as pl
 
 from formats.errors import Refused
 from formats.tensors import Array
-from toolkit.cohort.metrics import FIGURES
-from toolkit.cohort.predictions import read_csv
 from toolkit.models import runs
-from toolkit.models.compare import compare
 from toolkit.report.charts import Chart, Series
 from toolkit.report.page import Card, Section, Table, embedded
+from toolkit.tables.writing import read_csv
+from toolkit.tasks.metrics import FIGURES
+from toolkit.workflows.compare import compare
 
 MISTAKES, CALIBRATION_BINS = 20, 10
 _CURVES = ("loss", "class_loss", "domain_loss", "val_loss", "val_accuracy")
@@ -163,7 +163,7 @@ def _sites(metrics: dict[str, Any]) -> list[Section]:
 def _prompt(run: Run) -> list[Section]:
     if run.model.card.model != "movl" or "prompt.values" not in run.model.weights:
         return []
-    from toolkit.movl.adapted import prompt_picture
+    from toolkit.models.movl.adapted import prompt_picture
 
     picture = embedded(prompt_picture(run.model), 512)
     text = "What is added to each image, stretched to fill the colour range. Grey adds nothing."

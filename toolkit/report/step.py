@@ -7,13 +7,13 @@ from pathlib import Path
 from formats.dataset import Dataset
 from formats.errors import Refused
 from formats.files import refuse_foreign, write_bytes
-from toolkit.cohort.columns import LabelOptions
+from toolkit.cohort.collection import open_collection
 from toolkit.models.runs import is_run
 from toolkit.paths import takes_paths
 from toolkit.report import bags, runs, slides
 from toolkit.report.page import Page
 from toolkit.report.tissue import Tissue
-from toolkit.sharing.collection import open_collection
+from toolkit.tables.columns import LabelOptions
 
 log = logging.getLogger(__name__)
 

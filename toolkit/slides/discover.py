@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from toolkit.slides.names import SLIDE_SUFFIXES, find_files, refuse_shared_ids, slide_id
+from toolkit.batch.inputs import SLIDE_SUFFIXES, find_files, refuse_shared_ids, slide_id
 
 
 @dataclass(frozen=True)

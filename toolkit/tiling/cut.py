@@ -16,7 +16,8 @@ from formats.shards import Tiles, write_shard
 from formats.tensors import Array
 from toolkit.slides.slide import Box, DamagedRegion, Slide
 from toolkit.tiling import grid
-from toolkit.tiling.plan import Plan, opened
+from toolkit.tiling.plan import Plan
+from toolkit.tiling.request import opened
 
 JPEG_QUALITY = 95
 

@@ -1,9 +1,7 @@
-"""Planning one slide: its scale, its tissue, and the list of tiles to cut. Runs in workers."""
+"""Planning one slide: its tissue, and the list of tiles to cut. Runs in workers."""
 
-import functools
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -11,32 +9,18 @@ import simplejpeg
 
 from formats.dataset import OVERLAY
 from formats.errors import SlideError
-from formats.recipe import Tiling
 from formats.records import Details
 from formats.tensors import Array
-from toolkit.slides.options import Reading
-from toolkit.slides.readers.choose import open_slide
-from toolkit.slides.scale import TOLERANCE, resolve_mpp
-from toolkit.slides.slide import Box, Level, Slide
-from toolkit.tiling import grid, overview, regions
+from toolkit.slides.scale import TOLERANCE
+from toolkit.slides.slide import Level
+from toolkit.tiling import grid, regions
 from toolkit.tiling.overview import Overview
+from toolkit.tiling.request import Request, opened, slide_scale
 from toolkit.tiling.tissue import find_tissue, is_fluorescence
 
 MAX_GRID = 20_000_000
 OVERLAY_SIDE = 1024
 OUTLINE_COLOUR = (0, 158, 115)
-
-
-@dataclass(frozen=True)
-class Request:
-    """A slide, and all that the user has said about it."""
-
-    slide_id: str
-    path: Path
-    tiling: Tiling
-    reading: Reading
-    listed_mpp: float | None
-    regions: Path | None
 
 
 @dataclass(frozen=True)
@@ -56,38 +40,8 @@ class Survey:
     pictures: dict[str, bytes]
 
 
-@functools.lru_cache(maxsize=2)
-def opened(request: Request) -> Slide:
-    """A worker keeps its latest slides open between calls."""
-    return open_slide(request.path, request.reading.reader)
-
-
-def _scale(request: Request) -> tuple[float, str]:
-    mpp, source = resolve_mpp(
-        request.path,
-        opened(request).mpp,
-        listed=request.listed_mpp,
-        fallback=request.reading.slide_mpp,
-    )
-    if mpp > request.tiling.mpp * TOLERANCE and not request.reading.allow_enlarging:
-        raise SlideError(
-            f"{request.path} has {mpp:.3g} mpp, which is too coarse for tiles at "
-            f"{request.tiling.mpp:g}. Raise --mpp, correct its scale with --mpp-table, "
-            "or pass --allow-enlarging."
-        )
-    return mpp, source
-
-
-def lay_out_overview(request: Request) -> tuple[Level, Box, list[list[Box]]]:
-    return overview.layout(opened(request), _scale(request)[0])
-
-
-def read_windows(request: Request, level: Level, windows: list[Box]) -> list[Array]:
-    return [overview.read_window(opened(request), level, window) for window in windows]
-
-
 def survey(request: Request, view: Overview) -> Survey:
-    slide, tiling, (mpp, mpp_source) = opened(request), request.tiling, _scale(request)
+    slide, tiling, (mpp, mpp_source) = opened(request), request.tiling, slide_scale(request)
     if is_fluorescence(view.pixels):
         raise SlideError(
             f"{request.path} is not a brightfield slide: its background is dark, as in a "

@@ -8,11 +8,21 @@ from typing import Any
 import cv2
 import numpy as np
 
-from formats.errors import SlideError
+from formats.errors import Refused, SlideError
 from formats.tensors import Array
 from formats.version import tag
+from toolkit.batch.inputs import slide_id
 
 _SUBPIXEL_BITS = 4
+
+
+def find_regions(path: Path) -> dict[str, Path]:
+    if not path.exists():
+        raise Refused(
+            f"{path} does not exist. Give --regions a folder of <slide_id>.geojson files."
+        )
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return {slide_id(f.stem): f for f in files if f.suffix.lower() in (".geojson", ".json")}
 
 
 def outline(mask: Array, downsample: float, shift: Array, origin: tuple[int, int]) -> bytes:

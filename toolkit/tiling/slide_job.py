@@ -1,79 +1,21 @@
 """One slide's way through the workers. `tile` and `embed` share it, so their tiles are the same."""
 
-import logging
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
-from formats.errors import Refused, SlideError
-from formats.recipe import Recipe, Tiling, validate
-from formats.records import Record
+from formats.errors import SlideError
 from toolkit.batch.isolation import Workers
-from toolkit.batch.runner import Job, Outcome, Task, file_signature
-from toolkit.slides.discover import discover
-from toolkit.slides.names import size_on_disk, slide_id
-from toolkit.slides.options import Reading
-from toolkit.slides.scale import check_slide_mpp, read_mpp_table
+from toolkit.batch.runner import Outcome, Task
 from toolkit.tiling.overview import Overview, paste
-from toolkit.tiling.plan import Plan, Request, lay_out_overview, read_windows, survey
-
-log = logging.getLogger(__name__)
+from toolkit.tiling.plan import Plan, survey
+from toolkit.tiling.request import Request, lay_out_overview, read_windows
 
 PART_PIXELS = 512 * 224 * 224  # a shard, and a worker's unit of work
 SPREAD_PARTS = 8
 MAX_DROPPED_SHARE, ALWAYS_DROPPABLE = 0.02, 4  # one damaged stored tile touches four of ours
-
-
-def slide_jobs(inputs: Sequence[Path], tiling: Tiling, reading: Reading) -> list[Job[Request]]:
-    validate(Recipe(tiling=tiling))
-    if tiling.overlap >= tiling.size:
-        raise Refused(f"--overlap {tiling.overlap} must be less than the size, {tiling.size}.")
-    check_slide_mpp(reading.slide_mpp)
-    slides = discover(inputs)
-    ids = [slide.slide_id for slide in slides]
-    scales = read_mpp_table(reading.mpp_table, ids) if reading.mpp_table else {}
-    outlines = find_regions(reading.regions) if reading.regions else {}
-    for given, source in ((scales, reading.mpp_table), (outlines, reading.regions)):
-        strangers = given.keys() - set(ids)
-        if source and len(strangers) == len(given):
-            raise Refused(f"{source} names none of the slides. Use their ids, such as {ids[0]}.")
-        if strangers:
-            log.warning(
-                f"{source} names {len(strangers)} slides not given, such as {min(strangers)}."
-            )
-    jobs = []
-    for slide in slides:
-        listed, regions = scales.get(slide.slide_id), outlines.get(slide.slide_id)
-        request = Request(slide.slide_id, slide.files[0], tiling, reading, listed, regions)
-        signature = file_signature(slide.files, listed, regions and regions.read_bytes())
-        jobs.append(
-            Job(
-                Record(slide_id=slide.slide_id),
-                request,
-                signature,
-                size_on_disk(slide.files),
-                still_valid=partial(_same_fallback, reading.slide_mpp),
-            )
-        )
-    return jobs
-
-
-def _same_fallback(slide_mpp: float | None, record: Record) -> bool:
-    """--slide-mpp matters only to the slides that used it."""
-    return record.details.get("mpp_source") != "option" or record.details["slide_mpp"] == slide_mpp
-
-
-def find_regions(path: Path) -> dict[str, Path]:
-    if not path.exists():
-        raise Refused(
-            f"{path} does not exist. Give --regions a folder of <slide_id>.geojson files."
-        )
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    return {slide_id(f.stem): f for f in files if f.suffix.lower() in (".geojson", ".json")}
 
 
 class SlideJob:

@@ -12,8 +12,9 @@ from toolkit.batch.sharding import Shard
 from toolkit.paths import takes_paths
 from toolkit.slides.options import DEFAULT_READING, Reading
 from toolkit.tiling.cut import cut_to_shard
-from toolkit.tiling.plan import Request
-from toolkit.tiling.slide_job import SlideJob, slide_jobs
+from toolkit.tiling.jobs import slide_jobs
+from toolkit.tiling.request import Request
+from toolkit.tiling.slide_job import SlideJob
 
 
 @takes_paths

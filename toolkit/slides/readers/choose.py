@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from formats.errors import SlideError
-from toolkit.slides.names import PICTURE_SUFFIXES
+from toolkit.batch.inputs import PICTURE_SUFFIXES
 from toolkit.slides.options import ReaderName
 from toolkit.slides.slide import Slide, Unsupported
 

@@ -1,1 +1,0 @@
-"""The whole job, on a synthetic cohort."""

@@ -1,0 +1,1 @@
+"""Slide models, by multiple-instance learning (MIL): ProtoMixer and its baselines."""

@@ -1,0 +1,130 @@
+"""A finished MoVL run, put back together with its backbone."""
+
+import copy
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import torch
+from torch import Tensor, nn
+
+from formats.errors import Refused
+from formats.recipe import Precision
+from formats.tensors import Array
+from toolkit.embedding.encoder import Encoder, Normalise
+from toolkit.embedding.registry import LOCAL, load_encoder
+from toolkit.models.movl.probe import Probe, blank_probe
+from toolkit.models.movl.prompt import Prompt, build_prompt
+from toolkit.models.movl.seen import saw
+from toolkit.models.movl.settings import ADAPTED, MovlSettings
+from toolkit.models.runs import ModelFile, is_run, read_model
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """`backbone` is frozen or, after `full`, tuned. `white` is the top of the 16-bit range."""
+
+    model: ModelFile
+    settings: MovlSettings
+    backbone: Encoder
+    prompt: Prompt | None
+    probe: Probe
+    white: int
+
+    @property
+    def precision(self) -> Precision:
+        """A run that asked for fp32 keeps to it. Others take what this machine does best."""
+        return "fp32" if self.settings.precision == "fp32" else "auto"
+
+    def encoder(self) -> Encoder:
+        """The backbone as the run changed it. A probe alone changes nothing."""
+        settings = self.settings
+        if settings.strategy == "lp":
+            return self.backbone
+        change = f"{settings.prompt} {settings.prompt_size}" if self.prompt else "full"
+        return replace(
+            self.backbone,
+            name=ADAPTED,
+            architecture=f"{self.backbone.architecture}, adapted by MoVL ({change})",
+            prompt=self.prompt and _PromptedPixels(self.backbone, self.prompt),
+            saw=partial(saw, self.model),
+        )
+
+
+def load_adapted(run: Path, backbone: str | None = None) -> Adapted:
+    """`backbone` says where the run's backbone is now. Its weights must have the same hash."""
+    model = read_model(run)
+    card, base = model.card, model.card.recipe.embedding
+    if card.model != "movl" or base is None:
+        raise Refused(f"{run} is a {card.model} run. Give the --out of `toolkit train movl`.")
+    remedy = f"Name it: `predict --encoder BACKBONE`, or `embed --encoder {run}@BACKBONE`."
+    if backbone is None and base.encoder == LOCAL:
+        raise Refused(f"The backbone of {run} came from a local folder. {remedy}")
+    encoder = load_encoder(backbone or base.encoder)
+    if (encoder.weights, encoder.preprocessing) != (base.weights, base.preprocessing):
+        raise Refused(
+            f"{run} was trained on {base.architecture} with the weights {base.weights:.12}, and "
+            f"{backbone or base.encoder} has {encoder.weights:.12} or prepares images in another "
+            f"way. The original backbone is needed. {remedy}"
+        )
+    settings = msgspec.convert(card.settings, MovlSettings)
+    if settings.strategy == "full":
+        module, head = copy.deepcopy((encoder.module, encoder.head))
+        own = list(module.state_dict().values())
+        tuned = torch.tensor(model.weights["backbone"]).split([part.numel() for part in own])
+        for part, values in zip(own, tuned, strict=True):
+            part.copy_(values.view_as(part))
+        encoder = replace(encoder, module=module, head=head)
+    prompt, probe = build_prompt(settings, encoder.size), blank_probe(base.dim, len(card.classes))
+    _restore(probe, model, "probe.")
+    if prompt:
+        _restore(prompt, model, "prompt.")
+    return Adapted(model, settings, encoder, prompt, probe, int(card.settings["white"]))
+
+
+def prompt_picture(model: ModelFile) -> Array:
+    """The learned prompt as RGB around grey. It needs no backbone."""
+    recipe, settings = model.card.recipe, msgspec.convert(model.card.settings, MovlSettings)
+    assert recipe.embedding
+    height, width = map(int, recipe.embedding.preprocessing.split()[0].split("x"))
+    prompt = Prompt(settings.prompt, settings.prompt_size, (height, width))
+    _restore(prompt, model, "prompt.")
+    reach = prompt.values.abs().quantile(0.99).clamp(min=1e-12)
+    shades = 128 + 127 * (prompt.pattern()[0] / reach).clamp(-1, 1)
+    return shades.permute(1, 2, 0).to(torch.uint8).contiguous().numpy()
+
+
+def run_as_encoder(name: str) -> Encoder | None:
+    """The encoder that `RUN` or `RUN@BACKBONE` stands for, if `name` is one of those."""
+    for run, backbone in ((name, ""), name.partition("@")[::2]):
+        if is_run(Path(run)):
+            return load_adapted(Path(run), backbone or None).encoder()
+    if name == ADAPTED:
+        raise Refused("The encoder was adapted by MoVL. Say where that run is, with --encoder.")
+    return None
+
+
+def _restore(module: nn.Module, model: ModelFile, prefix: str) -> None:
+    state = {
+        name: torch.tensor(model.weights[prefix + name]).view_as(own)
+        for name, own in module.state_dict().items()
+    }
+    module.load_state_dict(state)
+    module.requires_grad_(False)
+
+
+class _PromptedPixels(nn.Module):
+    """The prompt in pixels, as the fused ResNet normalises within its first convolution."""
+
+    frame: Tensor
+
+    def __init__(self, backbone: Encoder, prompt: Prompt) -> None:
+        super().__init__()
+        self._inner = inner = Normalise(replace(backbone, size=prompt.image_size))
+        self._margin = prompt.margin
+        black = inner(torch.zeros(1, 3, *prompt.image_size))
+        self.register_buffer("frame", (prompt(black) - inner.shift) / inner.scale)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return nn.functional.pad(self._inner.resize(pixels), [self._margin] * 4) + self.frame

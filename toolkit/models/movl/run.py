@@ -1,0 +1,124 @@
+"""From a study to a finished run folder."""
+
+import logging
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from msgspec.structs import asdict, replace
+from torch import nn
+
+from formats.errors import Refused
+from formats.files import atomic, digest
+from formats.tensors import Array
+from toolkit.batch.devices import choose_device
+from toolkit.batch.progress import SECONDS_BETWEEN_LINES
+from toolkit.embedding.encoder import Encoder
+from toolkit.embedding.registry import load_encoder
+from toolkit.models import runs
+from toolkit.models.movl.backbone import Backbone
+from toolkit.models.movl.data.study import Study
+from toolkit.models.movl.fit import Fit
+from toolkit.models.movl.learner import Examples, Learner
+from toolkit.models.movl.probe import Probe, blank_probe, check_matchable, matched_probe, text_probe
+from toolkit.models.movl.prompt import build_prompt
+from toolkit.models.movl.rates import default_learning_rate
+from toolkit.models.movl.results import model_file, write_results
+from toolkit.models.movl.settings import ADAPTED, BATCH_SIZE, MovlSettings
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT = "checkpoint.safetensors"
+# `start_run` lets new settings take over a folder that has no checkpoint yet, so features are named
+# after what they were computed from.
+PLAIN_FEATURES = "plain-{}.npy"
+
+
+def run_study(study: Study, out: Path, settings: MovlSettings, device: str) -> None:
+    chosen_device, encoder = choose_device(device), load_encoder(settings.backbone)
+    settings = _resolved(settings, encoder, study)
+    _check(settings, encoder, study)
+    identity = {"model": "movl", **asdict(settings), "weights": encoder.weights, **study.digests()}
+    runs.start_run(out, identity)
+    if not runs.verify_run(out):
+        log.info(f"train: {out} is already finished")
+        return
+
+    work, tuned = out / runs.FOLDS, settings.strategy == "full"
+    train, val, test = (study.rows(part) for part in ("train", "val", "test"))
+    with Backbone(encoder, chosen_device, settings.precision, tuned=tuned) as runner:
+        log.info(
+            f"train: {settings.strategy} on {encoder.name}, in {runner.precision} on "
+            f"{chosen_device.type}. {len(train):,} training, {len(val):,} validation and "
+            f"{len(test):,} test images ({study.kind})."
+        )
+        plain = _plain_features(
+            runner, study, settings, work / PLAIN_FEATURES.format(digest(identity))
+        )
+        data = Examples(study.read, study.labels, plain)
+        learner = Learner(runner, _first_probe(runner, study, data, settings), settings)
+        history = Fit(learner, data, train, val, work / CHECKPOINT).run()
+        probabilities = learner.probabilities(settings.phases[-1][0], data, test)
+    model_file(learner, study).write(out / runs.MODEL)
+    metrics = write_results(out, study, history, probabilities, settings.seed, chosen_device)
+    shutil.rmtree(work, ignore_errors=True)
+    runs.finish_run(out, metrics)
+
+
+def _resolved(settings: MovlSettings, encoder: Encoder, study: Study) -> MovlSettings:
+    """With the defaults that depend on the backbone and the data, and with no path."""
+    return replace(
+        settings,
+        backbone=encoder.name,
+        learning_rate=settings.learning_rate or default_learning_rate(settings.strategy, encoder),
+        batch_size=settings.batch_size or study.images.batch_size or BATCH_SIZE,
+    )
+
+
+def _check(settings: MovlSettings, encoder: Encoder, study: Study) -> None:
+    if encoder.name == ADAPTED:
+        raise Refused("--backbone is itself a MoVL run. Give the backbone that it was made from.")
+    build_prompt(settings, encoder.size)
+    if settings.strategy == "vp":
+        check_matchable(encoder, study.classes, settings.class_text)
+
+
+def _plain_features(
+    runner: Backbone, study: Study, settings: MovlSettings, path: Path
+) -> Array | None:
+    """Features without the prompt, computed once for the rows that need them and kept on disk."""
+    strategy = settings.strategy
+    counts_outputs = (
+        strategy == "vp" and not runner.encoder.text and settings.matching == "frequency"
+    )
+    if strategy.startswith("lp"):
+        rows = study.rows("train", "val", *(["test"] if strategy == "lp" else []))
+    elif strategy != "full" and (settings.loss != "ce" or counts_outputs):
+        rows = study.rows("train")
+    else:
+        return None
+    if not path.exists():
+        with atomic(path) as temporary:
+            shape, done, logged = (len(study.parts), runner.dim), 0, time.monotonic()
+            features = np.lib.format.open_memmap(temporary, "w+", np.float32, shape)
+            for piece in runner.features(study.read, rows, None):
+                features[rows[done : (done := done + len(piece))]] = piece.cpu().numpy()
+                if time.monotonic() - logged >= SECONDS_BETWEEN_LINES:
+                    log.info(f"train: plain features of {done:,}/{len(rows):,} images")
+                    logged = time.monotonic()
+            features.flush()
+    return np.asarray(np.load(path, mmap_mode="r"))
+
+
+@torch.no_grad()
+def _first_probe(runner: Backbone, study: Study, data: Examples, settings: MovlSettings) -> Probe:
+    encoder, count = runner.encoder, len(study.classes)
+    if settings.strategy != "vp":
+        return blank_probe(runner.dim, count)
+    if encoder.text:
+        return text_probe(encoder, study.classes, settings.class_text)
+    assert isinstance(encoder.head, nn.Linear)
+    training = data.plain_chunks(study.rows("train"))
+    return matched_probe(encoder.head, settings.matching, training, count, settings.seed)

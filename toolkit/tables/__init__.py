@@ -1,0 +1,1 @@
+"""Tables as people keep them: reading, finding columns, matching ids, and writing."""

@@ -1,0 +1,1 @@
+"""What a model predicts: the target, its loss, its metrics and its columns."""

@@ -1,0 +1,64 @@
+"""A slide to tile: opening it, its scale and its overview. Runs in workers."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from formats.errors import SlideError
+from formats.recipe import Tiling
+from formats.tensors import Array
+from toolkit.slides.discover import SlideFiles
+from toolkit.slides.options import Reading
+from toolkit.slides.readers.choose import open_slide
+from toolkit.slides.scale import TOLERANCE, resolve_mpp
+from toolkit.slides.slide import Box, Level, Slide
+from toolkit.tiling import overview
+
+
+@dataclass(frozen=True)
+class Request:
+    """A slide, and all that the user has said about it."""
+
+    slide: SlideFiles
+    tiling: Tiling
+    reading: Reading
+    listed_mpp: float | None
+    regions: Path | None
+
+    @property
+    def slide_id(self) -> str:
+        return self.slide.slide_id
+
+    @property
+    def path(self) -> Path:
+        return self.slide.files[0]
+
+
+@functools.lru_cache(maxsize=2)
+def opened(request: Request) -> Slide:
+    """A worker keeps its latest slides open between calls."""
+    return open_slide(request.path, request.reading.reader)
+
+
+def slide_scale(request: Request) -> tuple[float, str]:
+    mpp, source = resolve_mpp(
+        request.path,
+        opened(request).mpp,
+        listed=request.listed_mpp,
+        fallback=request.reading.slide_mpp,
+    )
+    if mpp > request.tiling.mpp * TOLERANCE and not request.reading.allow_enlarging:
+        raise SlideError(
+            f"{request.path} has {mpp:.3g} mpp, which is too coarse for tiles at "
+            f"{request.tiling.mpp:g}. Raise --mpp, correct its scale with --mpp-table, "
+            "or pass --allow-enlarging."
+        )
+    return mpp, source
+
+
+def lay_out_overview(request: Request) -> tuple[Level, Box, list[list[Box]]]:
+    return overview.layout(opened(request), slide_scale(request)[0])
+
+
+def read_windows(request: Request, level: Level, windows: list[Box]) -> list[Array]:
+    return [overview.read_window(opened(request), level, window) for window in windows]

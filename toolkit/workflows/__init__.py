@@ -1,0 +1,1 @@
+"""The public functions. Steps are put together here, and nowhere else."""

@@ -1,0 +1,58 @@
+"""The `demo` command."""
+
+import logging
+from pathlib import Path
+
+from formats.errors import SlideError
+from formats.files import refuse_foreign, write_bytes
+from toolkit.cohort.study import Sources
+from toolkit.embedding.step import embed
+from toolkit.prototypes.step import cluster
+from toolkit.report.step import write_report
+from toolkit.slides.synthetic import draw_slide, write_slide
+from toolkit.tiling.step import tile
+from toolkit.workflows.predict import predict
+from toolkit.workflows.train import train
+
+log = logging.getLogger(__name__)
+
+PATIENTS, NEW_SLIDES, SIDE = 24, 4, 1344
+
+
+def run_demo(out: Path) -> None:
+    """Draw a synthetic cohort, train on it, and classify slides that the model has not seen."""
+    refuse_foreign(out / "labels.csv", "\nsynthetic-00-", "table of the demo")
+    log.info(f"demo: drawing {PATIENTS + NEW_SLIDES} synthetic slides in {out}")
+    rows = ["slide_id,case_id,label,site"]
+    for number in range(PATIENTS + NEW_SLIDES):
+        label, new = ("normal", "lesion")[number % 2], number >= PATIENTS
+        name = f"synthetic-{number:02}-{label}"
+        if not (path := out / ("new-slides" if new else "slides") / f"{name}.tif").exists():
+            write_slide(path, draw_slide(SIDE, number, lesion=label == "lesion"), 0.5)
+        if not new:
+            rows.append(f"{name},patient-{number:02},{label},synthetic-{'AB'[number // 2 % 2]}")
+    write_bytes(out / "labels.csv", "\n".join([*rows, ""]).encode())
+
+    summaries = [
+        tile([out / "slides"], out / "tiles"),
+        embed([out / "tiles"], out / "features"),
+        cluster(out / "features", out / "bags"),
+    ]
+    if failures := [record for summary in summaries for record in summary.failures]:
+        raise SlideError(f"The demo failed: {failures[0].message} Run `toolkit doctor`.")
+    metrics = train(Sources(inputs=[out / "bags"], labels=out / "labels.csv"), out / "run")
+    predictions = predict(
+        out / "run",
+        [out / "new-slides"],
+        out / "predictions.csv",
+        heatmaps=out / "heatmaps",
+        heatmap_class="lesion",
+    )
+    write_report(
+        [out / "bags"], out / "bags.html", labels=out / "labels.csv", tissue=[out / "tiles"]
+    )
+    write_report([out / "run"], out / "report.html")
+    print(f"Cross-validated AUROC on the synthetic cohort: {metrics['auroc']['mean']:.2f}")
+    for row in predictions.table.iter_rows(named=True):
+        print(f"  {row['slide_id']}: {row['predicted']} (p_lesion {row['p_lesion']:.2f})")
+    print(f"Open {out / 'report.html'} and {out / 'bags.html'}, and see {out / 'heatmaps'}.")
