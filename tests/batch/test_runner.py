@@ -1,6 +1,8 @@
 import logging
 import os
 import signal
+import subprocess
+import threading
 import time
 
 import pytest
@@ -108,6 +110,24 @@ def test_a_workers_end_affects_one_call(monkeypatch, call, cause):
         pid = workers.call(os.getpid)
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)
+
+
+def test_a_worker_that_is_still_starting_ends_with_its_pool(monkeypatch):
+    started, starting, popen = [], threading.Event(), subprocess.Popen
+
+    def slow_start(*arguments, **options):
+        starting.set()
+        time.sleep(0.3)
+        started.append(popen(*arguments, **options))
+        return started[-1]
+
+    exit_handlers = []
+    monkeypatch.setattr(isolation.atexit, "register", exit_handlers.append)
+    monkeypatch.setattr(subprocess, "Popen", slow_start)
+    Workers(1, warm=abs)  # as if a signal had come before `with`
+    starting.wait()
+    exit_handlers[-1]()
+    assert [process.returncode for process in started] == [-signal.SIGKILL]
 
 
 def test_cpu_limits(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 The standard pools break as a whole when a worker dies, and need semaphores in /dev/shm.
 """
 
+import atexit
 import contextlib
 import os
 import pickle
@@ -12,7 +13,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import IO, Any, Self, TypeVar, cast
 
 from formats.errors import SlideError
@@ -37,6 +38,8 @@ class Workers:
         self._threads = ThreadPoolExecutor(count)
         self._own = threading.local()
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._starting, self._closed = threading.Lock(), False
+        atexit.register(self.close)  # a signal may arrive before `with` has taken charge
         for _ in range(count if warm else 0):
             self._threads.submit(self._send, id, (warm,))
 
@@ -44,12 +47,19 @@ class Workers:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End every worker and wait for it, those that are just starting too."""
         self._threads.shutdown(wait=False, cancel_futures=True)
+        with self._starting:
+            self._closed = True
         for process in self._processes:
             process.kill()
         self._threads.shutdown()
         for process in self._processes:
             _reap(process)
+        atexit.unregister(self.close)
 
     def call(self, function: Callable[..., R], *arguments: object) -> R:
         return cast(R, self._threads.submit(self._send, function, arguments).result())
@@ -83,13 +93,16 @@ class Workers:
         return result
 
     def _start(self) -> Any:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        )
-        self._processes.append(process)
+        with self._starting:
+            if self._closed:
+                raise CancelledError
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+            self._processes.append(process)
         return process
 
 

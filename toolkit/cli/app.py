@@ -90,6 +90,8 @@ class _Stopped(BaseException):
 
 
 def _stop(number: int, frame: FrameType | None) -> NoReturn:
+    for later in (signal.SIGINT, signal.SIGTERM):  # must not cut the clean-up short
+        signal.signal(later, signal.SIG_IGN)
     raise _Stopped(signal.Signals(number).name)
 
 
