@@ -13,12 +13,13 @@ import msgspec
 import numpy as np
 import torch
 
+from formats.model import ModelMetadata
 from formats.recipe import Clustering, Imported, Recipe
 from toolkit.batch.devices import torch_threads
-from toolkit.models.mil.batch import Slide
+from toolkit.models.mil.batch import Instances
 from toolkit.models.mil.fit import Trainer, TrainingSet
-from toolkit.models.mil.settings import Settings, settings_for
-from toolkit.models.runs import Card
+from toolkit.models.mil.heads import settings_for
+from toolkit.models.mil.settings import Settings
 
 DIM, TILES, K = 1024, 10_000, 8
 # Name: settings, vectors a slide, slides, threads.
@@ -34,11 +35,13 @@ def seconds_per_slide(settings: Settings, vectors: int, slides: int, threads: in
     imported = Imported(encoder="synthetic", dim=DIM, origin="benchmark")
     recipe = Recipe(imported=imported, clustering=Clustering(k=K))
     fields = msgspec.to_builtins(settings)
-    card = Card(model="benchmark", classes=("a", "b", "c"), recipe=recipe, settings=fields)
-    bags = [Slide(torch.randn(vectors, DIM), torch.ones(vectors)) for _ in range(slides)]
+    metadata = ModelMetadata(
+        model="benchmark", classes=("a", "b", "c"), recipe=recipe, settings=fields
+    )
+    bags = [Instances(torch.randn(vectors, DIM), torch.ones(vectors)) for _ in range(slides)]
     data = TrainingSet(bags.__getitem__, np.arange(slides) % 3, np.zeros(slides, np.int64))
     with torch_threads(threads):
-        trainer, times = Trainer(card, data, torch.device("cpu")), []
+        trainer, times = Trainer(metadata, data, torch.device("cpu")), []
         for epoch in range(4):
             start = time.perf_counter()
             trainer.run_epoch(epoch)

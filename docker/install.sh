@@ -12,7 +12,7 @@ if [ "$target" = gpu ]; then
     install "/source[cucim]"
 else
     # cuCIM's reader works without the GPU libraries that the rest of its package asks for.
-    install /source lazy-loader click
+    install /source lazy-loader
     install --no-deps cucim-cu13
 fi
 

@@ -49,7 +49,7 @@ class Bag:
         """The mean of all the slide's tiles, whichever way they were clustered."""
         return np.asarray(self.counts @ self.prototypes.astype(np.float64) / self.counts.sum())
 
-    def folded(self, min_tiles: int) -> "Bag":
+    def merge_small_prototypes(self, min_tiles: int) -> "Bag":
         """Merge prototypes of under `min_tiles` tiles into their nearest, the smallest first."""
         if self.counts.min() >= min_tiles:
             return self

@@ -1,14 +1,29 @@
 """Reading a dataset folder. The records are the truth; the manifest is made from them."""
 
-from collections.abc import Iterator
+import contextlib
+import os
+import urllib.parse
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from formats import tensors
 from formats.bag import Bag
-from formats.errors import Refused, SlideError
-from formats.files import parse_json, sha256
-from formats.records import File, Header, Kind, Record, Roster, slide_key
+from formats.errors import Refused, SlideError, require_exists
+from formats.files import digest, parse_json, sha256
+from formats.records import (
+    File,
+    Header,
+    Kind,
+    Outdated,
+    Record,
+    Roster,
+    Upstream,
+    signature,
+    slide_key,
+)
 from formats.shards import Tiles, read_shard
 from formats.tensors import Tensors
 
@@ -17,6 +32,8 @@ MANIFEST = "manifest.parquet"
 DATA_FILES = {"features": "features.safetensors", "bags": "bag.safetensors"}
 OVERLAY = "overlay.jpg"
 ASSIGNMENTS = "assignments.safetensors"
+GUIDE = "guide.safetensors"
+_MADE_BY = {"tiles": "tile", "features": "embed", "bags": "cluster"}
 
 
 def is_dataset(path: Path) -> bool:
@@ -32,41 +49,136 @@ def read_record(path: Path) -> Record:
     return parse_json(path.read_bytes(), Record, "record", path)
 
 
-class Dataset:
-    """A tile, feature or bag dataset. Data is checked against its checksum as it is read."""
+def location(dataset: Path) -> str:
+    return digest(dataset.resolve().as_uri())
 
-    def __init__(self, path: Path) -> None:
+
+def why_outdated(note: Outdated) -> str:
+    cause = note.failure or "Run the step again with this slide."
+    return f"Its input has changed, so its earlier result is kept but not used. {cause}"
+
+
+class Dataset:
+    """A tile, feature or bag dataset. Data is checked against its checksum as it is read.
+
+    With `only`, it is as if it had no other slides.
+    """
+
+    def __init__(self, path: Path, *, only: Collection[str] | None = None) -> None:
         if not is_dataset(path):
+            require_exists(path)
             raise Refused(
-                f"{path} has no {HEADER}. Give a folder that a toolkit step wrote with --out."
-                if path.exists()
-                else f"{path} does not exist. Check the path, and in a container its mount."
+                f"{path} is not a dataset: it has no {HEADER}. Give a folder that `toolkit tile`, "
+                "`embed`, `cluster`, `import` or `merge` wrote with --out."
             )
         header = parse_json((path / HEADER).read_bytes(), Header, "dataset", path / HEADER)
         self.path, self.kind, self.recipe = path, header.kind, header.recipe
+        self._only = None if only is None else set(only)
 
     def record_paths(self) -> list[Path]:
-        return list((self.path / "records").glob("*.json"))
+        if self._only is None:
+            return list((self.path / "records").glob("*.json"))
+        paths = (self.path / "records" / f"{slide_key(name)}.json" for name in self._only)
+        return [path for path in paths if path.exists()]
 
     @cached_property
-    def records(self) -> dict[str, Record]:
-        """Every slide's record, by slide id and in that order."""
+    def stored(self) -> dict[str, Record]:
+        """Every slide's record as it is on disk, by slide id and in that order."""
         records = sorted(map(read_record, self.record_paths()), key=lambda r: r.slide_id)
         return {record.slide_id: record for record in records}
 
-    def unfinished(self) -> list[str]:
-        """A sentence for each call that still owes this dataset some slides."""
-        owed = []
+    def notes(self) -> dict[str, Outdated]:
+        """Every note in `outdated/`. One applies only to the record with its `source`."""
+        notes = {}
+        for path in (self.path / "outdated").glob("*.json"):
+            with contextlib.suppress(FileNotFoundError):  # its slide was finished meanwhile
+                note = parse_json(path.read_bytes(), Outdated, "outdated", path)
+                notes[note.slide_id] = note
+        return notes
+
+    @cached_property
+    def outdated(self) -> dict[str, Outdated]:
+        """The slides whose result was made from an earlier version of their input."""
+        return {
+            name: note
+            for name, note in sorted(self.notes().items())
+            if name in self.stored and self.stored[name].source == note.source
+        }
+
+    @cached_property
+    def records(self) -> dict[str, Record]:
+        """The records that a later step takes. An outdated result counts as a failure."""
+        return self.stored | {
+            name: replace(
+                self.stored[name], status="failed", message=why_outdated(note), n_tiles=0, files=()
+            )
+            for name, note in self.outdated.items()
+        }
+
+    def rosters(self) -> dict[Path, Roster]:
+        rosters = {}
         for path in sorted((self.path / "rosters").glob("*.json")):
-            shards = parse_json(path.read_bytes(), Roster, "roster", path).shards
-            missing = [[s for s in shard if s not in self.records] for shard in shards]
-            if slides := [slide for shard in missing for slide in shard]:
-                names = ", ".join(f"{i}/{len(shards)}" for i, shard in enumerate(missing) if shard)
-                owed.append(
-                    f"{len(slides)} slides, such as {slides[0]}, are missing from shard {names}. "
+            with contextlib.suppress(FileNotFoundError):  # a later call has replaced it
+                rosters[path] = parse_json(path.read_bytes(), Roster, "roster", path)
+        return rosters
+
+    def is_owed(self, slide_id: str) -> bool:
+        """Whether a slide has yet to be tried on its present input."""
+        if self._only is not None and slide_id not in self._only:
+            return False
+        if note := self.outdated.get(slide_id):
+            return note.failure is None
+        return slide_id not in self.stored
+
+    def unfinished(self) -> list[str]:
+        """A sentence for each reason why this dataset is not a whole and current result."""
+        reasons, rosters = [], self.rosters()
+        for path, roster in rosters.items():
+            owed = [list(filter(self.is_owed, shard)) for shard in roster.shards]
+            if slides := [slide for shard in owed for slide in shard]:
+                names = ", ".join(f"{i}/{len(owed)}" for i, shard in enumerate(owed) if shard)
+                state = "outdated in" if slides[0] in self.outdated else "missing from"
+                reasons.append(
+                    f"{len(slides)} slides, such as {slides[0]}, are {state} shard {names}. "
                     f"Run that step again to finish, or delete {path} to go on without them."
                 )
-        return owed
+        if not rosters and not self.stored:
+            reasons.append("It has no slide yet. Run the step that started it again.")
+        if behind := self.behind_input:
+            slide, changed = min(behind.items())
+            reasons.append(
+                f"{len(behind)} slides, such as {slide}, have changed in {changed} since they were "
+                f"made. Run the steps after `toolkit {_MADE_BY[Dataset(changed).kind]}` again."
+            )
+        return reasons
+
+    @cached_property
+    def behind_input(self) -> dict[str, Path]:
+        """The slides that have changed in an earlier step's dataset, if that is still at hand."""
+        results = {name: r for name, r in self.records.items() if r.status != "failed"}
+        changed, confirmed = {}, set()
+        for upstream in {roster.upstream for roster in self.rosters().values()}:
+            with contextlib.suppress(OSError, Refused):  # a dataset is usable without its input
+                if source := self._input(upstream):
+                    for name in results.keys() & source.records.keys():
+                        if signature(source.records[name]) != results[name].source:
+                            changed[name] = source.path
+                        elif name in source.behind_input:
+                            changed[name] = source.behind_input[name]
+                        else:
+                            confirmed.add(name)
+        return {name: path for name, path in changed.items() if name not in confirmed}
+
+    def _input(self, upstream: Upstream | None) -> "Dataset | None":
+        if upstream is None or upstream.location != location(self.path):
+            return None
+        relative = os.fsdecode(urllib.parse.unquote_to_bytes(upstream.path))
+        source = Dataset((self.path / relative).resolve(), only=self._only)
+        own_step = {"features": "embedding", "bags": "clustering"}.get(self.kind)
+        if own_step is None or source.kind == self.kind:
+            return None
+        made_from = replace(self.recipe, **{own_step: None}, assumed=source.recipe.assumed)
+        return source if source.recipe == made_from else None
 
     def require(self, *kinds: Kind) -> "Dataset":
         """Refuse a dataset of another kind, or one that holds only part of its cohort."""

@@ -1,20 +1,21 @@
 """`manifest.parquet`: a table of the records, for people and other programs."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import polars as pl
+from msgspec.structs import replace
 
-from formats.dataset import DATA_FILES, MANIFEST, Dataset, read_record, slide_folder
+from formats.dataset import DATA_FILES, MANIFEST, Dataset, read_record, slide_folder, why_outdated
 from formats.errors import Refused
 from formats.files import atomic
-from formats.records import Kind, Record
+from formats.records import Kind, Outdated, Record
 from formats.version import tag
 
 
-def tabulate(kind: Kind, records: Iterable[Record]) -> pl.DataFrame:
-    rows = sorted(records, key=lambda record: record.slide_id)
+def tabulate(kind: Kind, records: Iterable[Record], notes: Mapping[str, Outdated]) -> pl.DataFrame:
+    rows = [_noted(r, notes.get(r.slide_id)) for r in sorted(records, key=lambda r: r.slide_id)]
     paths = [
         (slide_folder(r.slide_id) / DATA_FILES.get(kind, "")).as_posix() if r.n_tiles else None
         for r in rows
@@ -33,14 +34,20 @@ def tabulate(kind: Kind, records: Iterable[Record]) -> pl.DataFrame:
     return pl.DataFrame(columns)
 
 
+def _noted(record: Record, note: Outdated | None) -> Record:
+    if note is None or note.source != record.source:
+        return record
+    return replace(record, message=why_outdated(note), details=record.details | {"outdated": 1})
+
+
 def rebuild(path: Path) -> None:
     """Write the manifest until it stands: another process may add a record meanwhile."""
     dataset, written = Dataset(path), None
-    while (records := _current_records(dataset)) != written:
-        table = tabulate(dataset.kind, records.values())
+    while (found := (_current_records(dataset), dataset.notes())) != written:
+        records, notes = written = found
+        table = tabulate(dataset.kind, records.values(), notes)
         with atomic(path / MANIFEST) as temporary:
             table.write_parquet(temporary, metadata={"format": tag("manifest")})
-        written = records
 
 
 def _current_records(dataset: Dataset) -> dict[Path, Record]:

@@ -14,11 +14,12 @@ from formats.bag import Bag
 from formats.errors import Refused, SlideError
 from formats.files import atomic, parse_json
 from formats.recipe import ENCODER_SAW, Recipe
-from formats.records import Checksum, Count, Name, Record
+from formats.records import Checksum, Count, Details, Name, Record
 from formats.version import tag
 
 MAX_PACK_BYTES = 16 << 30
 SEAL = 32  # the file ends in the SHA-256 of all the bytes before it
+KEY_ID = "key_id"  # the detail that carries a pack's `key_id` into a merged dataset
 Site = Annotated[str, Meta(pattern=r"^[^/\x00-\x1f]{1,100}$")]
 
 
@@ -40,10 +41,14 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Index(Struct, frozen=True, kw_only=True):
-    """The JSON document in a pack's `index` tensor. `made_with` lists accepted differences."""
+    """The JSON document in a pack's `index` tensor. `made_with` lists accepted differences.
+
+    `key_id` names the key behind the pseudonyms, without revealing it.
+    """
 
     format: str = tag("pack")
     site: Site
+    key_id: Name | None = None
     recipe: Recipe
     made_with: dict[Name, list[str]] = {}
     slides: list[Entry]
@@ -51,10 +56,20 @@ class Index(Struct, frozen=True, kw_only=True):
 
 def is_pack(path: Path) -> bool:
     """A pack may have any name. Its header opens with its format."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return b'"protobag-pack/' in file.read(64)
+    return tensors.has_kind(path, "pack")
+
+
+def read_index(path: Path) -> Index:
+    """A pack's index, without its bags and unchecked."""
+    if not is_pack(path):
+        raise Refused(
+            f"{path} is not a pack. Give a file that `toolkit pack` wrote, or a folder that a "
+            "step wrote with --out. If it should be one, ask its sender for a new copy."
+        )
+    if path.stat().st_size > MAX_PACK_BYTES:
+        raise Refused(f"{path} is past the limit of 16 GiB for a pack. Send it in parts.")
+    document = tensors.read(path, "pack", only=["index"]).get("index", np.empty(0))
+    return parse_json(document.tobytes(), Index, "pack", path)
 
 
 def bag_checksum(bag: Bag) -> str:
@@ -85,11 +100,8 @@ class Pack:
     """An opened pack. It is untrusted: call `require_whole` before using its bags."""
 
     def __init__(self, path: Path) -> None:
-        if path.stat().st_size > MAX_PACK_BYTES:
-            raise Refused(f"{path} is past the limit of 16 GiB for a pack. Send it in parts.")
+        self.path, self.index = path, read_index(path)
         arrays = tensors.read(path, "pack")
-        document = arrays.get("index", np.empty(0)).tobytes()
-        self.path, self.index = path, parse_json(document, Index, "pack", path)
         self.recipe = self.index.recipe
         try:
             self.bags = dict(self._split(Bag.from_tensors(arrays)))
@@ -113,12 +125,18 @@ class Pack:
             raise SlideError(f"its index lists {row} rows, and it holds {whole.counts.size}")
 
     def _record(self, entry: Entry) -> Record:
-        made_with = {name: ", ".join(values) for name, values in self.index.made_with.items()}
+        details: Details = {
+            name: ", ".join(values) for name, values in self.index.made_with.items()
+        }
+        if self.index.key_id:
+            details[KEY_ID] = self.index.key_id
+        if entry.encoder_saw:
+            details[ENCODER_SAW] = 1
         return Record(
             slide_id=entry.slide_id,
             n_tiles=entry.n_tiles,
             source=entry.sha256,
-            details={**made_with, **({ENCODER_SAW: 1} if entry.encoder_saw else {})},
+            details=details,
             label=entry.label,
             case_id=entry.case_id,
             site=entry.site or self.index.site,

@@ -1,5 +1,6 @@
 """How a dataset was made, and which parts of that make two datasets comparable."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
@@ -18,6 +19,17 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 # The detail in a record that marks a slide whose labels shaped the encoder.
 ENCODER_SAW = "encoder_saw"
+
+# Two hashes tell a user nothing, so a message says what they stand for.
+_HASH = re.compile("[0-9a-f]{16,}")
+_HASHED = {
+    "weights": "the encoder has other weights",
+    "guide": "other models picked the exemplars",
+    "origin": "the features come from separate imports",
+    "data": "the slides or their features are not the same",
+    "labels": "the labels, patients or sites are not the same",
+    "splits": "other slides are held out",
+}
 
 
 class Tiling(Struct, frozen=True, kw_only=True):
@@ -101,12 +113,14 @@ def _pick(step: Struct | None, *names: str) -> dict[str, object]:
     return {name: getattr(step, name) for name in names} if step else {}
 
 
-def validate(recipe: Recipe) -> None:
-    """Hold a recipe made in code to the limits that one read from disk must meet."""
+def validate(options: Struct) -> None:
+    """Hold values made in code to the limits that those read from disk must meet."""
     try:
-        msgspec.convert(msgspec.to_builtins(recipe), Recipe)
+        msgspec.convert(msgspec.to_builtins(options), type(options))
     except msgspec.ValidationError as error:
-        raise Refused(f"A setting is out of range: {error}. Correct that option.") from error
+        cause, _, place = str(error).partition(" - at `$")
+        name = place.strip("`").rpartition(".")[2].replace("_", "-")
+        raise Refused(f"--{name} is out of range: {cause}. Correct that option.") from error
 
 
 def settings(recipe: Recipe) -> dict[str, object]:
@@ -127,9 +141,25 @@ def differences(sides: Mapping[str, Mapping[str, object]]) -> str:
         for side, fields in sides.items():
             if (value := fields.get(field, "absent")) is not None:
                 holders.setdefault(str(value), side)
-        if len(holders) > 1:
-            lines.append(f"  {field}: " + "; ".join(f"{v} in {s}" for v, s in holders.items()))
+        if len(holders) < 2:
+            continue
+        if all(map(_HASH.fullmatch, holders)):
+            meaning = _HASHED.get(field.rpartition(".")[2], "not the same")
+            lines.append(f"  {field}: {meaning} in " + " and in ".join(holders.values()))
+        else:
+            shown = (f"{'another' if _HASH.fullmatch(v) else v} in {s}" for v, s in holders.items())
+            lines.append(f"  {field}: " + "; ".join(shown))
     return "\n".join(lines)
+
+
+def changed_settings(recipes: Mapping[str, Recipe]) -> str:
+    """One line for each setting that differs between named recipes."""
+    return differences(
+        {
+            side: {name: "none" if v is None else v for name, v in settings(recipe).items()}
+            for side, recipe in recipes.items()
+        }
+    )
 
 
 def join(recipes: Mapping[str, Recipe], *, assume_compatible: bool = False) -> Recipe:
@@ -150,6 +180,6 @@ def join(recipes: Mapping[str, Recipe], *, assume_compatible: bool = False) -> R
                 "--mpp X --size N`, or pass --assume-compatible if you know that they agree."
             )
         assumed |= unknown
-    # The strictest floor wins, so that every bag can be folded to it.
+    # The strictest floor wins, so that every bag can be brought to it.
     strictest = max(recipes.values(), key=lambda r: r.clustering.min_tiles if r.clustering else 1)
     return msgspec.structs.replace(strictest, assumed=tuple(sorted(assumed)))

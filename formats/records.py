@@ -5,7 +5,9 @@ import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
+from formats.files import digest
 from formats.recipe import Recipe
 from formats.version import tag
 
@@ -52,11 +54,39 @@ class Record(Struct, frozen=True, kw_only=True):
     site: Name | None = None
 
 
+class Upstream(Struct, frozen=True, kw_only=True):
+    """An input dataset, as a URL relative to its output. It applies while that is at `location`."""
+
+    path: str
+    location: str
+
+
 class Roster(Struct, frozen=True, kw_only=True):
-    """`rosters/<name>.json`: the slides that a call was given, as a list for each shard."""
+    """`rosters/<name>.json`: the slides that a call was given, as a list for each shard.
+
+    `folders` is a digest of the folders in which they were found.
+    """
 
     format: str = tag("roster")
     shards: list[list[Name]]
+    folders: str | None = None
+    upstream: Upstream | None = None
+
+    @property
+    def slide_ids(self) -> set[str]:
+        return {slide_id for shard in self.shards for slide_id in shard}
+
+
+class Outdated(Struct, frozen=True, kw_only=True):
+    """`outdated/<key>.json`: the slide's input has changed since its record with this `source`.
+
+    `failure` says why no new result has replaced it. It is null until that has been tried.
+    """
+
+    format: str = tag("outdated")
+    slide_id: Name
+    source: str
+    failure: str | None = None
 
 
 class Tile(Struct, frozen=True, kw_only=True):
@@ -67,6 +97,11 @@ class Tile(Struct, frozen=True, kw_only=True):
     x: int
     y: int
     extent: int
+
+
+def signature(record: Record) -> str:
+    """The `source` of whatever a later step makes from this record."""
+    return digest(replace(record, source=""))
 
 
 def slide_key(slide_id: str) -> str:

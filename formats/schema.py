@@ -6,12 +6,24 @@ from typing import Any
 import msgspec
 
 from formats.files import write_json
+from formats.model import ModelMetadata
 from formats.pack import Index
-from formats.records import Header, Record, Roster, Tile
+from formats.records import Header, Outdated, Record, Roster, Tile
+from formats.run import Metrics, RunHeader
 from formats.version import MAJOR
 
 FOLDER = Path(__file__).parent / "schemas"
-DOCUMENTS = {"dataset": Header, "record": Record, "roster": Roster, "tile": Tile, "pack": Index}
+DOCUMENTS = {
+    "dataset": Header,
+    "record": Record,
+    "roster": Roster,
+    "outdated": Outdated,
+    "tile": Tile,
+    "pack": Index,
+    "model": ModelMetadata,
+    "run": RunHeader,
+    "metrics": Metrics,
+}
 
 
 def schema(kind: str) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Versioned safetensors files."""
 
 import json
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,15 @@ def encode(tensors: Mapping[str, Array], kind: str) -> bytes:
     return save(contiguous, metadata={"format": tag(kind)})
 
 
-def read(path: Path, kind: str) -> Tensors:
+def has_kind(path: Path, kind: str) -> bool:
+    """Whether a file's header opens with this kind's tag, whether or not the rest is whole."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return f'"protobag-{kind}/'.encode() in file.read(64)
+
+
+def read(path: Path, kind: str, *, only: Collection[str] | None = None) -> Tensors:
     with path.open("rb") as data:
         if (header_bytes := int.from_bytes(data.read(8), "little")) > MAX_HEADER_BYTES:
             raise Refused(
@@ -48,8 +57,10 @@ def read(path: Path, kind: str) -> Tensors:
         except (SafetensorError, KeyError, ValueError) as error:
             raise Refused(f"{path} is damaged or cut off ({error}). Copy it again.") from error
         data.seek(8 + header_bytes)
-        for array in arrays.values():
-            if data.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+        for name, array in list(arrays.items()):
+            if only is not None and name not in only:
+                data.seek(arrays.pop(name).nbytes, os.SEEK_CUR)
+            elif data.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
                 raise Refused(f"{path} changed while it was read. Try again once it is written.")
         return arrays
 

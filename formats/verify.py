@@ -1,21 +1,24 @@
-"""Is a dataset or a pack whole?"""
+"""Is a dataset, pack or run whole?"""
 
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from formats.dataset import DATA_FILES, MANIFEST, Dataset, read_record
+from formats.dataset import DATA_FILES, MANIFEST, Dataset, read_record, why_outdated
 from formats.errors import Refused, SlideError
 from formats.manifest import tabulate
 from formats.pack import Pack
 from formats.records import Record
+from formats.run import is_run, run_damage
 from formats.version import NewerFormat
 
 
 def verify(path: Path) -> list[str]:
     """A line for each piece of damage, naming its slide. Empty when all is whole."""
     try:
+        if is_run(path):
+            return run_damage(path)
         return Pack(path).damage() if path.is_file() else _dataset_damage(Dataset(path))
     except NewerFormat:
         raise
@@ -37,6 +40,9 @@ def _dataset_damage(dataset: Dataset) -> list[str]:
         except (SlideError, Refused) as error:
             found.append(f"{record.slide_id}: {error}")
     if readable:
+        dataset.stored = {record.slide_id: record for record in records}  # read once
+        failed = {name: note for name, note in dataset.outdated.items() if note.failure}
+        found += [f"{name}: {why_outdated(note)}" for name, note in failed.items()]
         found += dataset.unfinished() + _manifest_damage(dataset, records)
     return found
 
@@ -61,7 +67,7 @@ def _check_slide(dataset: Dataset, record: Record) -> None:
 
 
 def _manifest_damage(dataset: Dataset, records: list[Record]) -> list[str]:
-    path, expected = dataset.path / MANIFEST, tabulate(dataset.kind, records)
+    path, expected = dataset.path / MANIFEST, tabulate(dataset.kind, records, dataset.outdated)
     try:
         whole = pl.read_parquet(path.read_bytes(), columns=expected.columns).equals(expected)
     except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException):

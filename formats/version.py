@@ -5,7 +5,9 @@ from pathlib import Path
 
 from formats.errors import Refused
 
-MAJOR, MINOR = 1, 0
+MAJOR = 1
+# A kind that gained nothing keeps its minor version, so that the same data keeps the same bytes.
+MINORS = dict.fromkeys(("roster", "outdated", "pack", "model", "metrics"), 1)
 
 
 class NewerFormat(Refused):
@@ -13,7 +15,7 @@ class NewerFormat(Refused):
 
 
 def tag(kind: str) -> str:
-    return f"protobag-{kind}/{MAJOR}.{MINOR}"
+    return f"protobag-{kind}/{MAJOR}.{MINORS.get(kind, 0)}"
 
 
 def check_tag(found: object, kind: str, path: Path) -> None:

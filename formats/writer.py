@@ -1,40 +1,89 @@
-"""Writing a dataset folder, from any number of processes at once."""
+"""Writing a dataset folder, from any number of processes at once.
+
+A slide's result stays until a new one is complete. If its input has changed, it is marked as
+outdated before any work starts, so that it cannot pass as current whatever happens next.
+"""
 
 import contextlib
-import fcntl
-import time
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+import os
+import shutil
+import urllib.parse
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
 
 from msgspec.structs import replace
 
 from formats import tensors
-from formats.dataset import HEADER, Dataset, is_dataset, read_record, slide_folder
+from formats.dataset import (
+    HEADER,
+    MANIFEST,
+    Dataset,
+    is_dataset,
+    location,
+    read_record,
+    slide_folder,
+)
 from formats.errors import Refused
-from formats.files import digest, flush_to_disk, sha256, write_bytes, write_json
-from formats.recipe import Recipe, differences, settings, validate
-from formats.records import File, Header, Kind, Record, Roster, slide_key
+from formats.files import digest, flush_to_disk, parse_json, sha256, write_bytes, write_json
+from formats.locks import locked_byte, open_lock
+from formats.recipe import Recipe, changed_settings, validate
+from formats.records import File, Header, Kind, Outdated, Record, Roster, Upstream, slide_key
+from formats.run import RUN
 from formats.tensors import Array
+
+_STAGED_RECORD = ".record.json"
+_HEADER_BYTE = 1 << 48  # past the bytes that stand for slides
 
 
 class SlideWriter:
-    """One slide's files. They count only once `commit` has written the slide's record."""
+    """One slide's files, written to `folder`. They count once `commit` has written its record."""
 
     def __init__(self, dataset: Path, slide_id: str) -> None:
-        self.folder = dataset / slide_folder(slide_id)
-        self._record_path = dataset / "records" / f"{slide_key(slide_id)}.json"
+        key = slide_key(slide_id)
+        self._dataset, self._key, self._slide_id = dataset, key, slide_id
+        self.folder = self._home = dataset.joinpath("slides", key)
+        self._record_path = dataset.joinpath("records", f"{key}.json")
         self._files: dict[str, File] = {}
 
-    def finished(self, source: str) -> Record | None:
-        """The slide's record, if it was made from this source and its files are all there."""
+    @property
+    def _staging(self) -> Path:
+        return self._home.with_name(f".{self._key}")
+
+    @property
+    def _note_path(self) -> Path:
+        return self._dataset / "outdated" / self._record_path.name
+
+    def result(self) -> Record | None:
+        """The slide's record, unless it is missing, damaged or that of a failure."""
         with contextlib.suppress(FileNotFoundError, Refused):
-            record = read_record(self._record_path)
-            sizes = ((self.folder / f.name).stat().st_size == f.size for f in record.files)
-            if record.status != "failed" and record.source == source and all(sizes):
+            if (record := read_record(self._record_path)).status != "failed":
                 return record
         return None
+
+    def has_files(self, record: Record) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return all((self._home / f.name).stat().st_size == f.size for f in record.files)
+        return False
+
+    def is_marked(self, record: Record) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            path = self._note_path
+            return parse_json(path.read_bytes(), Outdated, "outdated", path).source == record.source
+        return False
+
+    def mark_outdated(self, record: Record, failure: str | None = None) -> None:
+        note = Outdated(slide_id=self._slide_id, source=record.source, failure=failure)
+        write_json(self._note_path, note)
+
+    def mark_current(self) -> None:
+        self._note_path.unlink(missing_ok=True)
+
+    def begin(self) -> None:
+        """Where there is a result already, write beside it."""
+        if self.result():
+            self.folder = self._staging
+        else:
+            self._record_path.unlink(missing_ok=True)
 
     def add(self, name: str) -> None:
         """Take in a file that has been written to `folder`."""
@@ -49,18 +98,40 @@ class SlideWriter:
     def write_tensors(self, name: str, arrays: Mapping[str, Array], kind: str) -> None:
         self.write(name, tensors.encode(arrays, kind))
 
-    def retract(self) -> None:
-        """Mark the slide as unfinished before its files change."""
-        self._record_path.unlink(missing_ok=True)
-
     def commit(self, record: Record) -> Record:
+        """Make this the slide's record. A failure leaves an earlier result where it is."""
         kept = {} if record.status == "failed" else self._files
-        for path in self.folder.glob("[!.]*"):  # a hidden file may be another process's work
-            if path.name not in kept:
-                path.unlink(missing_ok=True)
         record = replace(record, files=tuple(kept[name] for name in sorted(kept)))
-        write_json(self._record_path, record)
+        if self.folder == self._home:
+            self._remove_unlisted(record)
+            write_json(self._record_path, record)
+        elif record.status != "failed":
+            write_json(self._staging / _STAGED_RECORD, record)
+            self.finish_replacing()
+        else:
+            shutil.rmtree(self._staging, ignore_errors=True)
+            if (earlier := self.result()) and earlier.source != record.source:
+                self.mark_outdated(earlier, record.message)
         return record
+
+    def finish_replacing(self) -> None:
+        """Move a complete staged result into place. It may have been begun by a killed process."""
+        with contextlib.suppress(FileNotFoundError):
+            record = read_record(self._staging / _STAGED_RECORD)
+            self._home.mkdir(exist_ok=True)
+            for file in record.files:
+                if (self._staging / file.name).exists():
+                    (self._staging / file.name).replace(self._home / file.name)
+            self._remove_unlisted(record)
+            (self._staging / _STAGED_RECORD).replace(self._record_path)
+            self.mark_current()
+            shutil.rmtree(self._staging, ignore_errors=True)
+
+    def _remove_unlisted(self, record: Record) -> None:
+        listed = {file.name for file in record.files}
+        for path in self._home.glob("[!.]*"):  # a hidden file may be another process's work
+            if path.name not in listed:
+                path.unlink(missing_ok=True)
 
 
 class DatasetWriter:
@@ -68,73 +139,91 @@ class DatasetWriter:
 
     def __init__(self, path: Path, kind: Kind, recipe: Recipe) -> None:
         validate(recipe)
-        self.path = path
-        if not is_dataset(path):
-            self._start(Header(kind=kind, recipe=recipe))
+        # A folder may hold a scheduler's logs, but never names that we would write over.
+        taken = [name for name in ("slides", "records", MANIFEST, RUN) if (path / name).exists()]
+        if taken and not is_dataset(path):
+            raise Refused(
+                f"{path} is not a dataset, and already has `{taken[0]}`. Choose another --out."
+            )
+        self.path, self.recipe, self._lock_file = path, recipe, open_lock(path)
+        with locked_byte(self._lock_file, _HEADER_BYTE):
+            if not is_dataset(path):
+                write_json(path / HEADER, Header(kind=kind, recipe=recipe))
         found = Dataset(path)
         if found.kind != kind:
             raise Refused(f"{path} holds {found.kind}, not {kind}. Choose another --out.")
         if found.recipe != recipe:
-            sides = {str(path): found.recipe, "this call": recipe}
-            shown = {
-                side: {k: "none" if v is None else v for k, v in settings(made).items()}
-                for side, made in sides.items()
-            }
+            changes = changed_settings({str(path): found.recipe, "this call": recipe})
             raise Refused(
-                f"{path} was made with other settings:\n{differences(shown)}\n"
-                "Repeat those settings, or choose another --out."
+                f"{path} was made in another way:\n{changes}\n"
+                "To add to it, use the same settings and input. For a new dataset, choose "
+                "another --out."
             )
 
-    def _start(self, header: Header) -> None:
-        # A folder may hold a scheduler's logs, but never names that we would write over.
-        taken = [n for n in ("slides", "records", "manifest.parquet") if (self.path / n).exists()]
-        if taken and not is_dataset(self.path):
-            raise Refused(
-                f"{self.path} is not a dataset, and already has `{taken[0]}`. Choose another --out."
-            )
-        try:
-            write_json(self.path / HEADER, header)
-        except OSError as error:
-            raise Refused(
-                f"{self.path} cannot be written ({error.strerror}). Choose another --out."
-            ) from error
-
-    def expect(self, shards: Iterable[Iterable[str]]) -> None:
-        """Announce the slides of a whole call, so that readers can tell when some are missing."""
-        roster = Roster(shards=[sorted(shard) for shard in shards])
-        name = digest(sorted(slide for shard in roster.shards for slide in shard))
-        write_json(self.path / "rosters" / f"{name}.json", roster)
-
-    @cached_property
-    def _lock_file(self) -> BinaryIO:
-        return (self.path / ".lock").open("ab")
+    def slide(self, slide_id: str) -> SlideWriter:
+        return SlideWriter(self.path, slide_id)
 
     @contextlib.contextmanager
     def claim(self, slide_id: str) -> Iterator[None]:
         """Keep other processes off a slide, so that a shard started twice does its work once.
 
-        The kernel frees a dead process's locks. A file system without locks gives no such saving.
+        A file system without locks gives no such saving.
         """
-        byte = int(slide_key(slide_id)[-12:], 16)
-        with contextlib.ExitStack() as stack:
-            if _lock_byte(self._lock_file, byte):
-                stack.callback(fcntl.lockf, self._lock_file, fcntl.LOCK_UN, 1, byte)
+        with locked_byte(self._lock_file, int(slide_key(slide_id)[-12:], 16)) as locked:
+            if locked:
                 for leftover in (self.path / slide_folder(slide_id)).glob(".*.tmp"):
                     leftover.unlink(missing_ok=True)
             yield
 
-    def slide(self, slide_id: str) -> SlideWriter:
-        return SlideWriter(self.path, slide_id)
+    def recover(self) -> None:
+        """Finish the replacements that were complete when their process was killed."""
+        for staged in (self.path / "slides").glob(f".*/{_STAGED_RECORD}"):
+            with contextlib.suppress(FileNotFoundError):
+                slide_id = read_record(staged).slide_id
+                with self.claim(slide_id):
+                    self.slide(slide_id).finish_replacing()
 
+    def compare_with_input(self, sources: Mapping[str, str]) -> dict[str, Record]:
+        """Mark each result as current or outdated by its input's signature. Returns the current."""
+        notes, current = Dataset(self.path).notes(), {}
+        for slide_id, source in sources.items():
+            slide = self.slide(slide_id)
+            if (record := slide.result()) is None:
+                continue
+            if record.source == source:
+                current[slide_id] = record
+                if slide_id in notes:
+                    slide.mark_current()
+            elif not slide.is_marked(record):
+                with self.claim(slide_id):  # its own shard may have failed or finished meanwhile
+                    if slide.result() == record and not slide.is_marked(record):
+                        slide.mark_outdated(record)
+        return current
 
-def _lock_byte(file: BinaryIO, byte: int) -> bool:
-    # Polled: the kernel would take two waiting threads for a deadlock of their processes.
-    while True:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
-        except (BlockingIOError, PermissionError):
-            time.sleep(0.05)
-        except OSError:
-            return False
-        else:
-            return True
+    def expect(
+        self, shards: Iterable[Iterable[str]], *, folders: str | None, made_from: Path | None
+    ) -> None:
+        """Announce the slides of a whole call, so that readers can tell when some are missing."""
+        upstream = None
+        if made_from is not None:
+            relative = os.path.relpath(made_from.resolve(), self.path.resolve())
+            upstream = Upstream(
+                path=urllib.parse.quote(os.fsencode(relative)), location=location(self.path)
+            )
+        roster = Roster(shards=list(map(sorted, shards)), folders=folders, upstream=upstream)
+        own = self.path / "rosters" / f"{digest(sorted(roster.slide_ids))}.json"
+        write_json(own, roster)
+        for path, earlier in Dataset(self.path).rosters().items():
+            if path != own and earlier.slide_ids <= roster.slide_ids:
+                path.unlink(missing_ok=True)
+
+    def stop_expecting(self, folders: str, is_gone: Callable[[str], bool]) -> list[str]:
+        """Give up on slides that earlier calls found in these folders and never finished."""
+        dataset, given_up = Dataset(self.path), set()
+        for path, roster in dataset.rosters().items():
+            gone = set(filter(is_gone, roster.slide_ids)) if roster.folders == folders else set()
+            if gone := set(filter(dataset.is_owed, gone)):
+                shards = [[name for name in shard if name not in gone] for shard in roster.shards]
+                write_json(path, replace(roster, shards=shards))
+                given_up |= gone
+        return sorted(given_up)

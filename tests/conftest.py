@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.synthetic import Synthetic
+
 
 @pytest.fixture(scope="session")
 def data():
@@ -10,6 +12,28 @@ def data():
     if not (folder := os.environ.get("TOOLKIT_TEST_DATA")):
         pytest.skip("TOOLKIT_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def synthetic():
+    return Synthetic
+
+
+@pytest.fixture(scope="session")
+def cohort(tmp_path_factory):
+    return Synthetic(tmp_path_factory.mktemp("cohort"))
+
+
+@pytest.fixture(scope="session")
+def other(tmp_path_factory):
+    return Synthetic(tmp_path_factory.mktemp("other"), seed=1, prefix="x")
+
+
+@pytest.fixture(scope="session")
+def run(cohort):
+    """A run with the default settings."""
+    cohort.train(cohort.folder / "run", settings=None)
+    return cohort.folder / "run"
 
 
 def pytest_runtest_setup(item):

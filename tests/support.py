@@ -12,8 +12,8 @@ from PIL import Image
 
 from formats.dataset import Dataset
 from toolkit.interop.importing import import_features
-from toolkit.prototypes.step import cluster
 from toolkit.slides.synthetic import draw_slide, write_slide
+from toolkit.workflows.cluster import cluster
 
 TOOLKIT = [sys.executable, "-m", "toolkit"]
 

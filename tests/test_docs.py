@@ -7,9 +7,9 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-import typer
 
 import toolkit
+from tests.support import manifest
 from tests.support import toolkit as run_toolkit
 from toolkit.cli.app import app
 
@@ -81,9 +81,24 @@ def test_the_readmes_commands_run(demo, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_other_command_parses_and_every_link_leads_somewhere(page):
     for arguments in commands(page):
-        command = typer.main.get_command(app)
+        command = app
         while hasattr(command, "commands"):
             command = command.commands[arguments.pop(0)]
         command.make_context("toolkit", arguments)
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+def test_training_slides_are_recognised_in_another_precision(demo, tmp_path):
+    exact = "bf16" if manifest(demo / "features")["precision"][0] == "fp32" else "fp32"
+    again = [*sorted(demo.glob("slides/*"))[:3], *demo.glob("new-slides/*")]
+    toolkit.embed(again, features := tmp_path / "features", precision=exact)
+    toolkit.pack(demo / "run", tmp_path / "model")
+    table = toolkit.load_model(tmp_path / "model").predict(features)
+    assert table["seen_in_training"].to_list() == [True] * 3 + [False] * 4
+
+    toolkit.cluster(features, tmp_path / "bags")
+    renamed = pl.read_csv(demo / "labels.csv").with_columns(pl.col("case_id") + "-again")
+    with pytest.raises(toolkit.Refused, match="same slide, in the training set and the test set"):
+        options = {"labels": demo / "labels.csv", "test": tmp_path / "bags", "test_labels": renamed}
+        toolkit.train(demo / "bags", tmp_path / "run", **options)

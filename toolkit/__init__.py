@@ -1,9 +1,9 @@
 """Slides to tiles, features, prototype bags and slide classifiers.
 
-Each step is a function here, and is imported when it is first used. See docs/python.md.
+Each command is a function here, and is imported when it is first used. See docs/python.md.
 """
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from toolkit.version import __version__ as __version__
@@ -12,64 +12,82 @@ if TYPE_CHECKING:
     from formats.errors import Refused as Refused
     from formats.recipe import Tiling as Tiling
     from toolkit.batch.sharding import Shard as Shard
-    from toolkit.cohort.folds import Protocol as Protocol
-    from toolkit.cohort.study import Sources as Sources
-    from toolkit.embedding.step import embed as embed
-    from toolkit.interop.exporting import export as export
-    from toolkit.interop.importing import import_features as import_features
-    from toolkit.models.mil.settings import settings_for as settings_for
-    from toolkit.models.movl.data.study import ImageSource as ImageSource
+    from toolkit.cohort.protocol import Protocol as Protocol
+    from toolkit.cohort.sources import Sources as Sources
+    from toolkit.models.mil.heads import settings_for as settings_for
+    from toolkit.models.movl.data.source import ImageSource as ImageSource
     from toolkit.models.movl.settings import MovlSettings as MovlSettings
-    from toolkit.models.movl.train import train_movl as train_movl
-    from toolkit.models.runs import pack_run as pack_run
-    from toolkit.packs.merging import merge as merge
-    from toolkit.packs.packing import pack as pack
-    from toolkit.prototypes.step import cluster as cluster
-    from toolkit.report.step import write_report as write_report
     from toolkit.slides.options import Reading as Reading
-    from toolkit.tables.columns import LabelOptions as LabelOptions
-    from toolkit.tiling.step import tile as tile
+    from toolkit.tables.options import LabelOptions as LabelOptions
+    from toolkit.workflows.cluster import cluster as cluster
     from toolkit.workflows.compare import compare as compare
+    from toolkit.workflows.demo import demo as demo
+    from toolkit.workflows.doctor import doctor as doctor
+    from toolkit.workflows.embed import embed as embed
+    from toolkit.workflows.embed import fetch as fetch
     from toolkit.workflows.inspection import inspect as inspect
     from toolkit.workflows.inspection import verify as verify
+    from toolkit.workflows.interop import export as export
+    from toolkit.workflows.interop import import_features as import_features
     from toolkit.workflows.loading import load_bags as load_bags
+    from toolkit.workflows.predict import Model as Model
+    from toolkit.workflows.predict import load_model as load_model
     from toolkit.workflows.predict import predict as predict
+    from toolkit.workflows.report import write_report as write_report
+    from toolkit.workflows.sharing import merge as merge
+    from toolkit.workflows.sharing import pack as pack
+    from toolkit.workflows.sharing import pack_run as pack_run
     from toolkit.workflows.sweep import sweep as sweep
+    from toolkit.workflows.tile import tile as tile
     from toolkit.workflows.train import train as train
+    from toolkit.workflows.train_movl import train_movl as train_movl
 
 _HOMES = {
     "Refused": "formats.errors",
     "Tiling": "formats.recipe",
     "Shard": "toolkit.batch.sharding",
-    "Protocol": "toolkit.cohort.folds",
-    "LabelOptions": "toolkit.tables.columns",
-    "embed": "toolkit.embedding.step",
-    "export": "toolkit.interop.exporting",
-    "import_features": "toolkit.interop.importing",
+    "Protocol": "toolkit.cohort.protocol",
+    "Sources": "toolkit.cohort.sources",
+    "settings_for": "toolkit.models.mil.heads",
+    "ImageSource": "toolkit.models.movl.data.source",
+    "MovlSettings": "toolkit.models.movl.settings",
+    "Reading": "toolkit.slides.options",
+    "LabelOptions": "toolkit.tables.options",
+    "cluster": "toolkit.workflows.cluster",
+    "compare": "toolkit.workflows.compare",
+    "demo": "toolkit.workflows.demo",
+    "doctor": "toolkit.workflows.doctor",
+    "embed": "toolkit.workflows.embed",
+    "fetch": "toolkit.workflows.embed",
     "inspect": "toolkit.workflows.inspection",
     "verify": "toolkit.workflows.inspection",
+    "export": "toolkit.workflows.interop",
+    "import_features": "toolkit.workflows.interop",
     "load_bags": "toolkit.workflows.loading",
-    "pack_run": "toolkit.models.runs",
-    "settings_for": "toolkit.models.mil.settings",
-    "Sources": "toolkit.cohort.study",
-    "train": "toolkit.workflows.train",
-    "compare": "toolkit.workflows.compare",
-    "sweep": "toolkit.workflows.sweep",
-    "ImageSource": "toolkit.models.movl.data.study",
-    "MovlSettings": "toolkit.models.movl.settings",
-    "train_movl": "toolkit.models.movl.train",
+    "Model": "toolkit.workflows.predict",
+    "load_model": "toolkit.workflows.predict",
     "predict": "toolkit.workflows.predict",
-    "cluster": "toolkit.prototypes.step",
-    "write_report": "toolkit.report.step",
-    "merge": "toolkit.packs.merging",
-    "pack": "toolkit.packs.packing",
-    "Reading": "toolkit.slides.options",
-    "tile": "toolkit.tiling.step",
+    "write_report": "toolkit.workflows.report",
+    "merge": "toolkit.workflows.sharing",
+    "pack": "toolkit.workflows.sharing",
+    "pack_run": "toolkit.workflows.sharing",
+    "sweep": "toolkit.workflows.sweep",
+    "tile": "toolkit.workflows.tile",
+    "train": "toolkit.workflows.train",
+    "train_movl": "toolkit.workflows.train_movl",
 }
-__all__ = list(_HOMES)
+__all__ = sorted(_HOMES)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'toolkit' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    from toolkit.workflows.keywords import for_python
+
+    found = pkgutil.resolve_name(f"{_HOMES[name]}:{name}")
+    globals()[name] = found if isinstance(found, type) else for_python(found)
+    return globals()[name]

@@ -41,3 +41,15 @@ def holds_paths(record: type[T]) -> type[T]:
     """The same for a dataclass's fields."""
     record.__init__ = takes_paths(record.__init__)  # type: ignore[method-assign]
     return record
+
+
+StrPath = str | os.PathLike[str]
+Paths = StrPath | Sequence[StrPath]
+
+
+def as_paths(given: Paths) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
+
+
+def optional_path(given: StrPath | None) -> Path | None:
+    return None if given is None else Path(given)

@@ -15,7 +15,7 @@ from formats.recipe import Recipe
 from formats.records import Record
 from formats.writer import DatasetWriter
 from tests.support import manifest, rows
-from toolkit.batch import cpus, isolation, progress
+from toolkit.batch import cpus, isolation, memory, progress
 from toolkit.batch.isolation import Workers
 from toolkit.batch.runner import Job, Outcome, run_batch
 from toolkit.batch.sharding import Shard, split
@@ -144,3 +144,16 @@ def test_cpu_limits(tmp_path, monkeypatch):
     assert list(cpus.cgroup_quotas(tmp_path, tmp_path / "membership")) == [3, 4]
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
     assert cpus.cpu_count() == 1
+
+
+def test_caches_follow_the_jobs_memory(tmp_path, monkeypatch):
+    for name, text in {"job/step/memory.max": "max", "job/memory.max": 3 << 30}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    (tmp_path / "membership").write_text("0::/job/step\n")
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "MEMBERSHIP", tmp_path / "membership")
+    assert list(memory.cgroup_limits(tmp_path, tmp_path / "membership")) == [3 << 30]
+    assert memory.cache_budget() < 0.4 * (3 << 30)
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "10")
+    assert memory.cache_budget() == 0

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from formats.errors import Refused
-from toolkit.cohort.folds import Protocol, cross_validation, given_splits
+from toolkit.cohort.folds import cross_validation, given_splits
+from toolkit.cohort.protocol import Protocol
 
 CLASSES = ("a", "b", "c")
 PATIENTS = np.repeat(np.arange(60), np.arange(60) % 3 + 1)

@@ -14,10 +14,10 @@ from formats.verify import verify
 from tests.support import flip_byte, rows, slide, tensors_of, tiles_of
 from toolkit.embedding import cuda
 from toolkit.embedding.hub import TIMM_WEIGHTS, hub_file
-from toolkit.embedding.step import embed
-from toolkit.prototypes.step import cluster
 from toolkit.slides.options import Reading
 from toolkit.tiling.step import tile
+from toolkit.workflows.cluster import cluster
+from toolkit.workflows.embed import embed
 
 SAMPLE, READING = Tiling(max_tiles=21, min_tissue=0), Reading(slide_mpp=0.5)
 
@@ -114,7 +114,7 @@ def test_the_batch_shrinks_until_it_fits():
 
 
 def test_the_gpu_script_runs_bare_and_without_a_compiler():
-    blocked = ["polars", "faiss", "msgspec", "cv2", "simplejpeg", "tifffile", "typer", "open_clip"]
+    blocked = ["polars", "faiss", "msgspec", "cv2", "simplejpeg", "tifffile", "click", "open_clip"]
     script = (
         f"import runpy, sys; sys.modules.update(dict.fromkeys({blocked}));"
         "sys.argv[1:] = '--device cpu --random-weights --encoder resnet18 --tiles 8'.split();"

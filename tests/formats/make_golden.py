@@ -1,51 +1,40 @@
-"""Writes the golden files: `python -m tests.formats.make_golden FOLDER`.
+"""Writes the golden files of version 1.1: `python -m tests.formats.make_golden FOLDER`.
 
 Those of a released version are never written again. All their data is synthetic.
 """
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-from formats.recipe import Tiling
-from tests.movl.pictures import class_folders, picture, save
-from tests.support import bag_dataset, random_features, slide
-from toolkit import ImageSource, MovlSettings, train_movl
-from toolkit.cohort.study import Sources
-from toolkit.embedding.step import embed
-from toolkit.models.runs import pack_run
-from toolkit.packs.packing import pack
-from toolkit.prototypes.step import cluster
-from toolkit.tiling.step import tile
-from toolkit.workflows.predict import predict
-from toolkit.workflows.train import train
+import polars as pl
+
+import toolkit
+from tests.support import bag_dataset, clam_file, random_features
 
 
 def main(out):
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
-        path = slide(work / "00.1.tif", side=256)
-        tile([path], out / "tiles", tiling=Tiling(size=32, max_tiles=7))
-        embed([out / "tiles"], out / "features", encoder="resnet18", precision="fp32")
-        cluster(out / "features", out / "bags", k=2)
-        (labels := work / "labels.csv").write_text("slide_id,case_id,label\n00.1,7,tumour\n")
-        pack(out / "bags", out / "bags.pack", labels=labels, site="north", key=work / "key")
+        slides = {f"s{i}": random_features(i, 20, 8) + 3 * (i % 2) for i in range(12)}
+        labels = pl.DataFrame(
+            {"slide_id": list(slides), "case_id": range(12), "grade": list("ab" * 6)}
+        )
+        options = {"labels": labels, "label_column": "grade", "site": "north", "key": work / "key"}
+        toolkit.pack(bag_dataset(work, slides), out / "bags.pack", **options)
+        toolkit.train(out / "bags.pack", out / "run", model="linear", folds=2, epochs=2)
+        toolkit.predict(out / "run", out / "bags.pack", out / "run-output.csv")
 
-        slides = {f"s{i}": random_features(i, 20, 8) + 3 * (i % 2) for i in range(20)}
-        bags = bag_dataset(work, slides)
-        lines = [f"s{i},{i},{'ab'[i % 2]}" for i in range(20)]
-        labels.write_text("\n".join(["slide_id,case_id,label", *lines]))
-        train(Sources(inputs=[bags], labels=labels), work / "run")
-        pack_run(work / "run", out / "model.safetensors")
-        pack(bags, out / "model-input.pack", key=work / "key", keep_ids=True, min_tiles=1)
-        predict(out / "model.safetensors", [out / "model-input.pack"], out / "model-output.csv")
-
-        images = ImageSource(images=class_folders(work / "images", {"train": 4, "test": 1}))
-        small = MovlSettings(epochs=2, prompt="patch", prompt_size=8, precision="fp32")
-        train_movl(images, work / "movl", settings=small)
-        pack_run(work / "movl", out / "movl.safetensors")
-        save(out / "movl-input.png", picture("red", seed=99))
-        predict(out / "movl.safetensors", [out / "movl-input.png"], out / "movl-output.csv")
+        # Of two slides, one has been replaced by a damaged file.
+        for slide in "ab":
+            clam_file(work / "two" / f"{slide}.h5", random_features(ord(slide), 4, 8))
+        toolkit.import_features(work / "two", work / "features2", encoder="synthetic")
+        toolkit.cluster(work / "features2", work / "outdated", k=2)
+        (work / "two" / "b.h5").write_text("damaged")
+        toolkit.import_features(work / "two", work / "features2", encoder="synthetic")
+        toolkit.cluster(work / "features2", work / "outdated", k=2)
+        shutil.copytree(work / "outdated", out / "outdated")
     for lock in out.glob("*/.lock"):
         lock.unlink()
 

@@ -35,7 +35,7 @@ def test_any_flipped_byte_or_cut_in_a_pack_is_refused(tmp_path):
 
 
 def test_an_oversized_header_is_refused_unread(tmp_path):
-    (tmp_path / "a.pack").write_bytes((1 << 40).to_bytes(8, "little") + b"{}")
+    (tmp_path / "a.pack").write_bytes((1 << 40).to_bytes(8, "little") + b'{"protobag-pack/1.0"}')
     with pytest.raises(Refused, match="header claims more"):
         Pack(tmp_path / "a.pack")
 
@@ -107,9 +107,9 @@ def test_streamed_features_round_trip(tmp_path_factory, sizes, dim):
 
 @seeded
 @given(st.integers(0, 999), st.integers(5, 60), st.integers(1, 12))
-def test_folding_keeps_the_mean_and_the_variance(seed, n, k):
+def test_merging_small_prototypes_keeps_the_mean_and_the_variance(seed, n, k):
     features = random_features(seed, n)
-    bag = make_bag(features, Clustering(k=k, normalize=False))[0].folded(5)
+    bag = make_bag(features, Clustering(k=k, normalize=False))[0].merge_small_prototypes(5)
     bag.check(dim=16, k=k, n_tiles=n)
     assert bag.counts.min() >= 5
     assert np.allclose(bag.mean(), features.mean(0), atol=1e-4)

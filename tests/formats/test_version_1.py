@@ -15,6 +15,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
+import toolkit
 from formats import schema
 from formats.dataset import Dataset
 from formats.errors import Refused
@@ -24,6 +25,7 @@ from tests.support import tensors_of, tiles_of
 from toolkit.workflows.predict import predict
 
 GOLDEN = Path(__file__).parent / "golden" / "v1"
+RUNS, LATER = GOLDEN.with_name("v1-run"), GOLDEN.with_name("v1.1")
 
 
 @pytest.mark.parametrize("name", ["tiles", "features", "bags", "bags.pack"])
@@ -69,20 +71,80 @@ def test_a_pack_is_read_by_the_specification_alone():
     assert entry["label"] == "tumour"
 
 
+def test_a_run_of_version_1_0_opens_resumes_and_knows_its_slides(tmp_path):
+    assert verify(run := shutil.copytree(RUNS / "run", tmp_path / "run")) == []
+    stored = json.loads((run / "metrics.json").read_bytes())
+    options = {"labels": RUNS / "labels.csv", "model": "linear", "folds": 2, "epochs": 2}
+    before = (run / "model.safetensors").read_bytes()
+    finished = toolkit.train(GOLDEN / "model-input.pack", run, **options)
+    assert (run / "model.safetensors").read_bytes() == before
+    assert finished["brier"]["mean"] == stored["brier"]["mean"] / 2
+    assert toolkit.load_model(run).predict(GOLDEN / "model-input.pack")["seen_in_training"].all()
+    toolkit.write_report(run, tmp_path / "report.html")
+    assert f"{finished['brier']['mean']:.3f}" in (tmp_path / "report.html").read_text()
+
+    (run / "model.safetensors").unlink()
+    resumed = toolkit.train(GOLDEN / "model-input.pack", run, **options)
+    for name in ("auroc", "brier"):
+        assert resumed[name]["mean"] == pytest.approx(finished[name]["mean"], abs=1e-5)
+
+
+def test_packing_a_model_of_version_1_0_keeps_its_hash(tmp_path):
+    toolkit.pack(GOLDEN / "model.safetensors", tmp_path / "again")
+    assert (
+        load_file(tmp_path / "again")["checksum"]
+        == load_file(GOLDEN / "model.safetensors")["checksum"]
+    ).all()
+
+
+def test_the_steps_after_version_1_0s_tiles_find_their_work_done(tmp_path):
+    bags = shutil.copytree(GOLDEN / "bags", tmp_path / "bags")
+    assert toolkit.cluster(GOLDEN / "features", bags, k=2).skipped == 1
+
+
+def test_the_golden_files_of_version_1_1(tmp_path):
+    assert verify(LATER / "bags.pack") == verify(LATER / "run") == []
+    assert Pack(LATER / "bags.pack").index.key_id.startswith("key-")
+    found = toolkit.load_model(LATER / "run").predict(LATER / "bags.pack")
+    assert np.allclose(found["p_a"], pl.read_csv(LATER / "run-output.csv")["p_a"], atol=1e-4)
+    dataset = Dataset(LATER / "outdated").require("bags")
+    assert [r.status for r in (*dataset.stored.values(), *dataset.records.values())] == [
+        "ok"
+    ] * 3 + ["failed"]
+
+
+def test_a_model_is_read_by_the_specification_alone():
+    tensors, total = load_file(LATER / "run/model.safetensors"), hashlib.sha256()
+    for name in sorted(tensors.keys() - {"checksum", "patients"}):
+        total.update(f"{name} {tensors[name].dtype} {tensors[name].shape}".encode())
+        total.update(tensors[name].tobytes())
+    assert total.digest() == tensors["checksum"].tobytes()
+
+    bag = next(iter(Pack(LATER / "bags.pack").bags.values()))
+    bits = np.unpackbits(np.frombuffer(hashlib.shake_256(b"protobag-fingerprint").digest(32), "u1"))
+    sketch = bag.mean() @ (2.0 * bits.reshape(8, 32) - 1) / 32**0.5
+    assert np.abs(tensors["seen.sketches"] - sketch).max(axis=1).min() < 1e-5
+
+
+def documents(kind):
+    root = GOLDEN.parent
+    if kind == "tile":
+        with tarfile.open(next(root.rglob("*.tar"))) as tar:
+            return [tar.extractfile(m).read() for m in tar if m.name.endswith(".json")]
+    if kind == "pack":
+        return [load_file(path)["index"].tobytes() for path in root.rglob("*.pack")]
+    if kind == "model":
+        return [load_file(path)["card"].tobytes() for path in root.rglob("mo*.safetensors")]
+    folder = {"record": "records", "roster": "rosters", "outdated": "outdated/outdated"}.get(kind)
+    return [path.read_bytes() for path in root.rglob(f"{folder}/*" if folder else f"{kind}.json")]
+
+
 @pytest.mark.parametrize("kind", schema.DOCUMENTS)
 def test_the_schemas_are_current_and_fit_the_files(kind):
     stored = json.loads((schema.FOLDER / f"{kind}.schema.json").read_bytes())
     assert stored == json.loads(json.dumps(schema.schema(kind)))
-    if kind == "pack":
-        documents = [load_file(GOLDEN / "bags.pack")["index"].tobytes()]
-    elif kind == "tile":
-        with tarfile.open(next(GOLDEN.rglob("*.tar"))) as tar:
-            documents = [tar.extractfile(m).read() for m in tar if m.name.endswith(".json")]
-    else:
-        pattern = "*/dataset.json" if kind == "dataset" else f"*/{kind}s/*.json"
-        documents = [path.read_bytes() for path in GOLDEN.glob(pattern)]
-    assert documents
-    for document in map(json.loads, documents):
+    assert documents(kind)
+    for document in map(json.loads, documents(kind)):
         jsonschema.validate(document, stored)
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(document | {"format": f"protobag-{kind}/2.0"}, stored)

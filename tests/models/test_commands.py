@@ -1,8 +1,8 @@
 import polars as pl
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
+from formats import run as runs
 from toolkit.cli.app import app
-from toolkit.models import runs
 
 
 def toolkit(*arguments):

@@ -1,22 +1,24 @@
 import math
+import subprocess
+import sys
 
 import msgspec
 import numpy as np
 import pytest
 import torch
 
+from formats.model import ModelMetadata
 from formats.recipe import Clustering, Imported, Recipe
 from toolkit.models.mil import fit as fitting
 from toolkit.models.mil.adversary import Adversary, reversal_strength
 from toolkit.models.mil.augment import drop_vectors, remix
-from toolkit.models.mil.batch import Batch, Slide
-from toolkit.models.mil.calibration import fit_calibration
-from toolkit.models.mil.classifier import Classifier
+from toolkit.models.mil.batch import Batch, Instances
 from toolkit.models.mil.fit import Trainer, TrainingSet, fit
+from toolkit.models.mil.heads import settings_for
 from toolkit.models.mil.optimiser import Optimiser
 from toolkit.models.mil.scaling import Scaler
-from toolkit.models.mil.settings import settings_for
-from toolkit.models.runs import Card
+from toolkit.models.mil.slide_model import SlideModel
+from toolkit.tasks.calibration import fit_calibration
 
 CPU = torch.device("cpu")
 SMALL_PAPER = {"blocks": 2, "token_width": 8, "channel_width": 8, "domain_widths": (8, 8)}
@@ -28,24 +30,24 @@ MODELS = [
 ]
 
 
-def card(settings, dim=6):
+def metadata(settings, dim=6):
     imported = Imported(encoder="noise", dim=dim, origin="test")
     recipe = Recipe(imported=imported, clustering=Clustering(k=5))
     fields = msgspec.to_builtins(settings)
-    return Card(model="test", classes=("a", "b", "c"), recipe=recipe, settings=fields)
+    return ModelMetadata(model="test", classes=("a", "b", "c"), recipe=recipe, settings=fields)
 
 
 def scrambled(settings):
     """Random weights everywhere, as layers that start at zero would hide faults."""
     torch.manual_seed(0)
-    classifier = Classifier(card(settings))
-    for parameter in classifier.parameters():
+    model = SlideModel(metadata(settings))
+    for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.2)
-    return classifier
+    return model
 
 
 def slide(rows=5):
-    return Slide(torch.randn(rows, 6), torch.randint(1, 50, (rows,)).float())
+    return Instances(torch.randn(rows, 6), torch.randint(1, 50, (rows,)).float())
 
 
 def training_set(n=12):
@@ -57,7 +59,7 @@ def training_set(n=12):
 def test_the_paper_preset_is_the_published_network():
     settings = settings_for("protomixer", "paper")
     with torch.device("meta"):
-        network = Classifier(card(settings, dim=1024)).network
+        network = SlideModel(metadata(settings, dim=1024)).network
         adversary = Adversary(1024, 700, 3, settings)
     assert len({id(block.channel_mlp[0].weight) for block in network.blocks}) == 12
     block = network.blocks[0]
@@ -87,7 +89,7 @@ def test_the_adversary_reverses_the_gradient_for_the_network_only():
 
 
 def test_slide_domains_are_one_per_training_slide():
-    trainer = Trainer(card(MODELS[1]), training_set(12), CPU)
+    trainer = Trainer(metadata(MODELS[1]), training_set(12), CPU)
     assert trainer.adversary.layers[-1].out_features == 12
 
 
@@ -110,35 +112,35 @@ def test_the_optimiser_takes_torchs_steps(optimiser):
 
 
 def test_the_default_ignores_the_order_of_rows_and_uses_their_counts():
-    classifier, bag, order = scrambled(MODELS[0]), slide(), [3, 0, 4, 2, 1]
-    shuffled = Slide(bag.vectors[order], bag.counts[order])
-    recounted = Slide(bag.vectors, bag.counts[order])
-    plain, same, different = classifier.probabilities([bag, shuffled, recounted])
+    model, bag, order = scrambled(MODELS[0]), slide(), [3, 0, 4, 2, 1]
+    shuffled = Instances(bag.vectors[order], bag.counts[order])
+    recounted = Instances(bag.vectors, bag.counts[order])
+    plain, same, different = model.predict([bag, shuffled, recounted])
     np.testing.assert_allclose(same, plain, atol=1e-5)
     assert np.abs(different - plain).max() > 1e-3
 
 
 @pytest.mark.parametrize("settings", MODELS)
 def test_a_short_bag_is_scored_alike_alone_and_among_longer_ones(settings):
-    classifier, short = scrambled(settings), slide(2)
-    together = classifier.probabilities([slide(), short, slide(4)])
-    np.testing.assert_allclose(together[1], classifier.probabilities([short])[0], atol=1e-5)
+    model, short = scrambled(settings), slide(2)
+    together = model.predict([slide(), short, slide(4)])
+    np.testing.assert_allclose(together[1], model.predict([short])[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("settings", MODELS)
 def test_contributions_add_up_to_the_prediction(settings):
-    classifier, bag = scrambled(settings), slide(4)
-    parts = classifier.contributions({"prototypes": bag[0].numpy(), "counts": bag[1].numpy()})
+    model, bag = scrambled(settings), slide(4)
+    parts = model.contributions({"prototypes": bag[0].numpy(), "counts": bag[1].numpy()})
     total = torch.tensor(parts.sum(axis=0)).softmax(0)
     assert parts.shape == (4, 3)
-    np.testing.assert_allclose(total, classifier.probabilities([bag])[0], atol=1e-5)
+    np.testing.assert_allclose(total, model.predict([bag])[0], atol=1e-5)
 
 
 def test_site_damping_shrinks_the_site_and_keeps_the_class():
     labels, sites = torch.arange(80) % 2, torch.arange(80) % 4  # each site has one class
     means = torch.stack([labels, sites // 2], dim=1).float()
     scaler = Scaler(2)
-    scaler.fit((Slide(mean[None], torch.ones(1)) for mean in means), labels, sites, damping=3)
+    scaler.fit((Instances(mean[None], torch.ones(1)) for mean in means), labels, sites, damping=3)
     by_class, by_site = scaler(means).var(dim=0, correction=0).tolist()
     assert (by_site / by_class, by_site + by_class) == pytest.approx((0.25, 2))
 
@@ -157,8 +159,8 @@ def test_dropping_vectors_leaves_every_slide_a_prototype():
 
 
 def test_remix_adds_points_towards_the_partners_nearest_prototype():
-    own = Slide(torch.tensor([[0.0], [10.0]]), torch.ones(2))
-    partner = Slide(torch.tensor([[11.0], [-1.0]]), torch.ones(2))
+    own = Instances(torch.tensor([[0.0], [10.0]]), torch.ones(2))
+    partner = Instances(torch.tensor([[11.0], [-1.0]]), torch.ones(2))
     first, second, towards_low, towards_high = remix(own, partner, 1.0).vectors[:, 0].tolist()
     assert -1 <= towards_low <= first == 0 and 10 == second <= towards_high <= 11
 
@@ -175,7 +177,7 @@ def test_the_instance_loss_takes_the_most_and_least_attended_vectors():
 
 @pytest.mark.parametrize("settings", MODELS[:2])
 def test_training_killed_between_epochs_ends_with_the_same_weights(settings, tmp_path, monkeypatch):
-    model, epochs = card(msgspec.structs.replace(settings, epochs=3)), []
+    model, epochs = metadata(msgspec.structs.replace(settings, epochs=3)), []
     unbroken, _ = fit(model, training_set(), seed=[0], device=CPU)
     run_epoch = Trainer.run_epoch
 
@@ -200,7 +202,23 @@ def test_training_killed_between_epochs_ends_with_the_same_weights(settings, tmp
     [*MODELS, settings_for("abmil", remix=0.5, instance_loss=0.3, domain="site")],
 )
 def test_a_model_trained_on_cuda_predicts_alike_on_the_cpu(settings):
-    model, bags = card(msgspec.structs.replace(settings, epochs=2)), [slide(), slide(2)]
-    classifier, _ = fit(model, training_set(), seed=[0], device=torch.device("cuda", 0))
-    on_gpu = classifier.probabilities(bags)
-    np.testing.assert_allclose(classifier.cpu().probabilities(bags), on_gpu, atol=1e-3)
+    about, bags = metadata(msgspec.structs.replace(settings, epochs=2)), [slide(), slide(2)]
+    model, _ = fit(about, training_set(), seed=[0], device=torch.device("cuda", 0))
+    on_gpu = model.predict(bags)
+    np.testing.assert_allclose(model.cpu().predict(bags), on_gpu, atol=1e-3)
+
+
+def test_the_memory_of_site_damping_does_not_grow_with_the_sites():
+    script = """
+import resource, torch
+from toolkit.batch.devices import torch_threads
+from toolkit.models.mil.batch import Instances
+from toolkit.models.mil.scaling import Scaler
+means, numbers = torch.randn(4000, 1, 512), torch.arange(4000)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+with torch_threads(1):
+    slides = (Instances(mean, torch.ones(1)) for mean in means)
+    Scaler(512).fit(slides, numbers % 2, numbers // 4, damping=1)
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < 300

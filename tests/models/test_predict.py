@@ -4,13 +4,13 @@ import polars as pl
 import pytest
 
 from formats.errors import Refused
-from toolkit.models import runs
-from toolkit.prototypes.step import cluster
+from toolkit.workflows.cluster import cluster
 from toolkit.workflows.predict import predict
+from toolkit.workflows.sharing import pack_run
 
 
 def test_features_bags_and_a_packed_run_give_one_table(run, other, tmp_path):
-    runs.pack_run(run, tmp_path / "model")
+    pack_run(run, tmp_path / "model")
     predict(run, [other.bags], tmp_path / "a.csv")
     predict(tmp_path / "model", [other.features], tmp_path / "b.csv")
     table = pl.read_csv(tmp_path / "a.csv")

@@ -5,17 +5,17 @@ import numpy as np
 import polars as pl
 import pytest
 
+from formats import run as runs
 from formats.errors import Refused
-from toolkit.cohort.folds import Protocol
-from toolkit.cohort.study import Sources
+from toolkit.cohort.protocol import Protocol
+from toolkit.cohort.sources import Sources
 from toolkit.interop.importing import import_features
-from toolkit.models import runs
-from toolkit.models.mil import fit, inputs
-from toolkit.models.mil.settings import settings_for
-from toolkit.packs.packing import pack
-from toolkit.prototypes.step import cluster
-from toolkit.tables.columns import LabelOptions
+from toolkit.models.mil import fit, study
+from toolkit.models.mil.heads import settings_for
+from toolkit.tables.options import LabelOptions
+from toolkit.workflows.cluster import cluster
 from toolkit.workflows.compare import compare
+from toolkit.workflows.sharing import pack
 from toolkit.workflows.sweep import sweep
 from toolkit.workflows.train import train
 
@@ -54,7 +54,8 @@ def test_a_model_owes_nothing_to_its_held_out_slides(cohort, other, synthetic, t
 
 def test_an_external_set_may_share_no_patient_and_no_slide(cohort, synthetic, tmp_path):
     renamed = synthetic(tmp_path / "renamed", prefix="y")
-    for test, cause in ((cohort, "The patients p0"), (renamed, "features of training slides")):
+    new_slides = synthetic(tmp_path / "new", seed=5)
+    for test, cause in ((new_slides, "The patients p0"), (renamed, "are the same slide")):
         with pytest.raises(Refused, match=cause):
             cohort.train(
                 tmp_path / "run", sources={"test": [test.bags], "test_labels": test.labels}
@@ -108,7 +109,7 @@ def test_other_settings_or_labels_do_not_touch_a_run(cohort, run):
         cohort.train(run, settings=None, protocol=Protocol(seed=1))
     with pytest.raises(Refused, match="labels: "):
         cohort.train(run, settings=None, table=cohort.table.with_columns(site=pl.lit("h")))
-    assert runs.verify_run(run) == []
+    assert runs.run_damage(run) == []
 
 
 def test_baselines_learn_on_the_same_folds_and_are_compared(cohort, run, tmp_path):
@@ -126,8 +127,8 @@ def test_baselines_learn_on_the_same_folds_and_are_compared(cohort, run, tmp_pat
 def test_features_larger_than_memory_give_the_same_model(cohort, tmp_path, monkeypatch):
     options = {"on": cohort.features, "model": "abmil", "protocol": TWO_FOLDS}
     cohort.train(tmp_path / "held", **options)
-    monkeypatch.setattr(fit, "MAX_HELD_BYTES", 0)
-    monkeypatch.setattr(inputs, "MAX_HELD_BYTES", 0)
+    monkeypatch.setattr(fit, "cache_budget", lambda: 0)
+    monkeypatch.setattr(study, "cache_budget", lambda: 0)
     cohort.train(tmp_path / "read", **options)
     assert predictions(tmp_path / "read").equals(predictions(tmp_path / "held"))
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 from collections import Counter
 
 import cv2
@@ -12,8 +13,10 @@ from formats.errors import Refused, SlideError
 from tests.movl.pictures import COLOURS, box, class_folders, picture, save
 from tests.support import tiles_of
 from toolkit.models.movl.data.pixels import decode, to_8_bits
-from toolkit.models.movl.data.study import ImageSource, plan_study
-from toolkit.tables.columns import LabelOptions
+from toolkit.models.movl.data.source import ImageSource
+from toolkit.models.movl.data.study import plan_study
+from toolkit.tables.options import LabelOptions
+from toolkit.workflows.tile import tile
 
 RED = picture("red", 0, (21, 34))
 
@@ -27,7 +30,7 @@ def plan(tmp_path):
 
 def parts_by(study, key):
     found = {}
-    for row, part in zip(study.images.rows, study.parts, strict=True):
+    for row, part in zip(study.cohort.rows, study.parts, strict=True):
         found.setdefault(getattr(row, key), set()).add(part)
     return found
 
@@ -73,7 +76,7 @@ def test_twelve_bit_images_fill_the_range(tmp_path, plan):
         (folder := tmp_path / "in" / "ab"[seed % 2]).mkdir(parents=True, exist_ok=True)
         cv2.imwrite(folder / f"{seed}.png", pixels[..., ::-1])
     study = plan(tmp_path / "in")
-    assert np.array_equal(study.read(study.images.ids.index("0")), picture("red", 0))
+    assert np.array_equal(study.read(study.cohort.ids.index("0")), picture("red", 0))
 
 
 def test_split_folders_are_kept_and_unreadable_images_are_named(tmp_path, plan, caplog):
@@ -84,10 +87,10 @@ def test_split_folders_are_kept_and_unreadable_images_are_named(tmp_path, plan, 
     (folder / "Training/red/._litter.png").touch()
     study = plan(folder)
     assert Counter(study.parts.tolist()) == {"train": 24, "val": 6, "test": 9}
-    assert study.classes == tuple(COLOURS)
-    assert study.images.left_out == {"unreadable": ["empty", "cut"]}
+    assert study.task.classes == tuple(COLOURS)
+    assert study.cohort.left_out["unreadable"] == ["empty", "cut"]
     assert "cut: It cannot be read" in caplog.text
-    for at, row in enumerate(study.images.rows):
+    for at, row in enumerate(study.cohort.rows):
         assert study.read(at).mean((0, 1)).argmax() == np.argmax(COLOURS[row.label])
 
 
@@ -97,7 +100,7 @@ def test_a_drawn_split_follows_the_seed_and_keeps_copies_together(tmp_path, plan
         path.with_name(f"copy-{path.name}").write_bytes(path.read_bytes())
     study = plan(folder)
     assert Counter(study.parts.tolist()) == {"train": 84, "val": 12, "test": 24}
-    part = dict(zip(study.images.ids, study.parts, strict=True))
+    part = dict(zip(study.cohort.ids, study.parts, strict=True))
     assert all(part[name] == part[name.removeprefix("copy-")] for name in part)
     assert np.array_equal(plan(folder).parts, study.parts)
     assert not np.array_equal(plan(folder, seed=1).parts, study.parts)
@@ -106,7 +109,7 @@ def test_a_drawn_split_follows_the_seed_and_keeps_copies_together(tmp_path, plan
 def test_a_missing_part_is_drawn_from_the_training_images(tmp_path, plan):
     for held in ("test", "val"):
         study = plan(class_folders(tmp_path / held / "in", {"train": 16, held: 3}))
-        assert {study.images.rows[at].split for at in study.rows("test")} == {held}
+        assert {study.cohort.rows[at].split for at in study.rows("test")} == {held}
         assert Counter(study.parts.tolist()) == {"train": 42, "val": 6, "test": 9}
 
 
@@ -147,7 +150,7 @@ def test_a_hospital_can_be_held_out(tmp_path, plan):
     source = table_of_images(tmp_path, hospital=["A"] * 44 + ["B"] * 16)
     study = plan(**source, hold_out=["b"])
     assert parts_by(study, "site") == {"A": {"train", "val"}, "B": {"test"}}
-    assert study.images.left_out == {"outside_the_split": ["im.042", "im.043"]}
+    assert study.cohort.left_out["outside_the_split"] == ["im.042", "im.043"]
     with pytest.raises(Refused, match="Choose among A, B"):
         plan(**source, hold_out=["C"])
 
@@ -174,7 +177,7 @@ def test_medmnist_files(tmp_path, plan):
         arrays |= {f"{split}_images": grey[rows], f"{split}_labels": np.arange(12)[rows, None] % 2}
     np.savez_compressed(path := tmp_path / "a.npz", **arrays)
     study = plan(path, label_options=LabelOptions(label_map={"0": "normal"}))
-    assert (study.classes, study.images.ids[8], study.parts[8]) == (
+    assert (study.task.classes, study.cohort.ids[8], study.parts[8]) == (
         ("1", "normal"),
         "test_0",
         "test",
@@ -204,7 +207,7 @@ def test_tiles_are_labelled_by_annotations_or_tables(tmp_path, plan, tiled):
     assert sorted(map(len, parts_by(study, "patient").values())) == [1, 1, 1]
     stored = {f"s{n}": tiles_of(tiled / "tiles", f"s{n}") for n in range(4)}
     rows = []
-    for at, (name, row) in enumerate(zip(study.images.ids, study.images.rows, strict=True)):
+    for at, (name, row) in enumerate(zip(study.cohort.ids, study.cohort.rows, strict=True)):
         slide, x, y = name.split("_")
         assert row.label == ("Tumor" if int(x) < 560 else "Normal")
         assert np.array_equal(study.read(at), stored[slide][int(x), int(y)])
@@ -218,8 +221,7 @@ def test_tiles_are_labelled_by_annotations_or_tables(tmp_path, plan, tiled):
             plan(tiled / "tiles", labels=table)
     table.write_text("slide_id,label\ns0,a\ns1,b\ns2,a\ns3,b")
     by_slide = plan(tiled / "tiles", labels=table)
-    pairs = zip(by_slide.images.slides, by_slide.parts, strict=True)
-    assert len({(slide.slide_id, part) for slide, part in pairs}) == 4
+    assert len({(by_slide.slide(at), part) for at, part in enumerate(by_slide.parts)}) == 4
 
 
 def test_unusable_input_is_refused_with_its_cause(tmp_path, plan, tiled, colours):
@@ -240,3 +242,30 @@ def test_unusable_input_is_refused_with_its_cause(tmp_path, plan, tiled, colours
             plan(path)
     with pytest.raises(Refused, match="every image's hospital"):
         plan(colours, hold_out=["A"])
+
+
+def test_full_barcodes_are_one_patient_as_for_slide_models(tmp_path, plan, tiled):
+    cases = [f"TCGA-AA-000{n // 2 + n // 3}-01Z-00-DX{n}" for n in range(4)]
+    corners = [(n, x, y) for n in range(4) for x, y in tiles_of(tiled / "tiles", f"s{n}")]
+    rows = [(f"s{n}.tif", x, y, "ab"[x < 500], cases[n]) for n, x, y in corners]
+    table = pl.DataFrame(rows, ["slide_id", "x", "y", "label", "case_id"], orient="row")
+    patients = parts_by(plan(tiled / "tiles", labels=table), "patient")
+    assert {name: len(parts) for name, parts in patients.items()} == {
+        f"TCGA-AA-000{n}": 1 for n in range(3)
+    }
+
+
+def test_a_slide_that_was_tiled_twice_stays_on_one_side(tmp_path, plan, tiled):
+    shutil.copy(tiled / "slides/s0.tif", tmp_path / "again.tif")
+    tile([tiled / "slides", tmp_path / "again.tif"], tmp_path / "tiles", size=160, workers=1)
+    ids, splits = ["s0", "s1", "s2", "again"], ["train", "train", "val", "test"]
+    table = pl.DataFrame({"slide_id": ids, "label": list("abaa"), "split": splits})
+    with pytest.raises(Refused, match="also learns from, with the images again_"):
+        plan(tmp_path / "tiles", labels=table)
+
+
+def test_copies_of_test_images_are_not_learnt_from(tmp_path, plan):
+    folder = class_folders(tmp_path / "in", {"train": 4, "val": 1, "test": 1})
+    shutil.copy(next(folder.glob("test/red/*")), folder / "train/red/copy.png")
+    study = plan(folder)
+    assert (study.cohort.left_out["duplicates"], len(study.rows("test"))) == (["copy"], 3)

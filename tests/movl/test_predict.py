@@ -6,29 +6,28 @@ import polars as pl
 import pytest
 import torch
 
+from formats import run as runs
 from formats.dataset import Dataset
 from formats.errors import Refused
 from formats.recipe import Tiling
 from tests.movl.pictures import box, picture, save
 from tests.support import manifest, toolkit
-from toolkit.cohort.folds import Protocol
-from toolkit.cohort.study import Sources
+from toolkit.cohort.protocol import Protocol
+from toolkit.cohort.sources import Sources
 from toolkit.embedding.encoder import Normalise
 from toolkit.embedding.frozen import Frozen
 from toolkit.embedding.registry import load_encoder
-from toolkit.embedding.step import embed
-from toolkit.models import runs
-from toolkit.models.mil.settings import settings_for
+from toolkit.models.mil.heads import settings_for
 from toolkit.models.movl.adapted import load_adapted
-from toolkit.models.movl.data.study import ImageSource
-from toolkit.models.movl.train import train_movl
-from toolkit.packs.merging import merge
-from toolkit.packs.packing import pack
-from toolkit.prototypes.step import cluster
-from toolkit.tables.columns import LabelOptions
+from toolkit.models.movl.data.source import ImageSource
+from toolkit.tables.options import LabelOptions
 from toolkit.tiling.step import tile
 from toolkit.workflows import train as slide_models
+from toolkit.workflows.cluster import cluster
+from toolkit.workflows.embed import embed, resolve_encoder
 from toolkit.workflows.predict import predict
+from toolkit.workflows.sharing import merge, pack, pack_run
+from toolkit.workflows.train_movl import train_movl
 
 
 @pytest.fixture(scope="module")
@@ -86,9 +85,9 @@ def test_medmnist_images_need_no_labels(tmp_path, run, backbone):
 
 def test_another_backbone_or_scale_is_refused(tmp_path, run, tiled, backbone):
     with pytest.raises(Refused, match="local folder"):
-        load_encoder(str(run))
+        resolve_encoder(str(run))
     with pytest.raises(Refused, match="original backbone"):
-        load_encoder(f"{run}@resnet18")
+        resolve_encoder(f"{run}@resnet18")
     tile([tiled / "slides/s0.tif"], tmp_path / "coarse", tiling=Tiling(mpp=1, size=160), workers=1)
     with pytest.raises(Refused, match="mpp"):
         predict(run, [tmp_path / "coarse"], tmp_path / "p.csv", encoder=backbone)
@@ -96,7 +95,7 @@ def test_another_backbone_or_scale_is_refused(tmp_path, run, tiled, backbone):
 
 @torch.no_grad()
 def test_a_run_embeds_with_its_prompt_and_says_so(run, features, backbone):
-    adapted, plain = load_adapted(run, backbone), load_encoder(backbone)
+    adapted, plain = load_adapted(runs.read_model(run), run, backbone), load_encoder(backbone)
     pixels = torch.from_numpy(picture("red", 0, (24, 24)))[None]
     normalise = Normalise(plain)
     images = pixels.permute(0, 3, 1, 2) * normalise.scale + normalise.shift
@@ -111,7 +110,7 @@ def test_a_run_embeds_with_its_prompt_and_says_so(run, features, backbone):
 
 
 def test_a_packed_run_knows_a_renamed_slide(tmp_path, run, tiled, backbone):
-    runs.pack_run(run, tmp_path / "packed")
+    pack_run(run, tmp_path / "packed")
     for old, new in (("s0", "a"), ("s3", "b")):
         shutil.copy(tiled / f"slides/{old}.tif", tmp_path / f"{new}.tif")
     slides = sorted(tmp_path.glob("*.tif"))

@@ -5,17 +5,18 @@ import polars as pl
 import pytest
 import torch
 
+from formats import run as runs
 from formats.errors import Refused
 from tests.movl.pictures import class_folders
 from tests.support import toolkit
 from toolkit.embedding.registry import load_encoder
-from toolkit.models import runs
 from toolkit.models.movl import fit, run
 from toolkit.models.movl.backbone import Backbone
-from toolkit.models.movl.data.study import ImageSource
+from toolkit.models.movl.data.source import ImageSource
 from toolkit.models.movl.learner import Learner
-from toolkit.models.movl.train import train_movl
 from toolkit.workflows.predict import predict
+from toolkit.workflows.sharing import pack_run
+from toolkit.workflows.train_movl import train_movl
 
 
 def probabilities(table):
@@ -47,7 +48,7 @@ def test_every_strategy_trains_its_own_parts(tmp_path, monkeypatch, colours, set
     model, curve = runs.read_model(out), pl.read_csv(out / runs.CURVES)
     parts = {name.split(".")[0] for name in model.weights} - {"seen", "probe"}
     assert parts == {"lp": set(), "full": {"backbone"}}.get(chosen.strategy, {"prompt"})
-    assert model.card.recipe.embedding.weights == encoder.weights
+    assert model.metadata.recipe.embedding.weights == encoder.weights
     assert curve["phase"].unique(maintain_order=True).to_list() == chosen.strategy.split("-")
     assert curve["loss"][-1] < curve["loss"][0]
     if chosen.prompted:
@@ -57,10 +58,10 @@ def test_every_strategy_trains_its_own_parts(tmp_path, monkeypatch, colours, set
         assert all(row in head for row in model.weights["probe.weight"].tolist())
     else:
         assert metrics["accuracy"]["mean"] > 0.9
-    assert not runs.verify_run(out)
+    assert not runs.run_damage(out)
     assert not (out / runs.FOLDS).exists()
 
-    runs.pack_run(out, packed := tmp_path / "packed")
+    pack_run(out, packed := tmp_path / "packed")
     again = predict(packed, [colours / "test"], tmp_path / "p.csv", encoder=chosen.backbone).table
     scored = probabilities(pl.read_csv(out / runs.PREDICTIONS))
     assert np.allclose(probabilities(again), scored, atol=0.02)

@@ -7,13 +7,14 @@ import pytest
 from formats.bag import Bag
 from formats.dataset import Dataset
 from formats.errors import Refused
+from formats.model import ModelFile, ModelMetadata
 from formats.pack import Pack
 from formats.verify import verify
 from tests.support import bag_dataset, random_features, rows, tensors_of
 from toolkit.cohort.collection import open_collection
-from toolkit.packs.merging import merge
-from toolkit.packs.packing import pack
+from toolkit.slides.options import Reading
 from toolkit.workflows.replay import NewData, replay
+from toolkit.workflows.sharing import merge, pack
 
 
 def site(folder, first_seed, classes=("tumour", "normal"), packing=None, **making):
@@ -61,7 +62,7 @@ def test_pseudonyms_last_and_depend_on_the_key(tmp_path):
     assert (tmp_path / "again.pack").read_bytes() == sent.read_bytes()
     pack(folder / "bags", tmp_path / "other.pack", key=tmp_path / "other.key", **options)
     assert not Pack(sent).records.keys() & Pack(tmp_path / "other.pack").records.keys()
-    pack(folder / "bags", tmp_path / "open.pack", keep_ids=True, min_tiles=1, **options)
+    pack(folder / "bags", tmp_path / "open.pack", keep_ids=True, min_tiles=1)
     assert "slide_tiny" in Pack(tmp_path / "open.pack").records
     with pytest.raises(Refused, match="not an earlier pack"):
         pack(folder / "bags", folder / "protobag.key")
@@ -126,14 +127,18 @@ def test_unknown_equals_nothing(tmp_path):
     assert Dataset(tmp_path / "merged").recipe.assumed == ("mpp",)
 
 
-def test_new_slides_are_folded_like_the_packed_ones(tmp_path):
+def test_new_slides_are_merged_like_the_packed_ones(tmp_path):
     sent = site(tmp_path / "north", 0, packing={"keep_ids": True})
     recipe = open_collection([sent]).recipe
-    members = replay(recipe, NewData([tmp_path / "north/features"], tmp_path / "scratch")).members
-    assert [m.record.status for m in members] == ["ok"] * 4 + ["empty"]
-    for member in members[:4]:
-        expected = Pack(sent).bags[member.record.slide_id]
-        assert np.array_equal(member.load()["prototypes"], expected.prototypes)
+    model = ModelFile(ModelMetadata(model="any", classes=(), recipe=recipe, settings={}), {})
+    new = NewData(
+        [tmp_path / "north/features"], tmp_path / "scratch", Reading(), None, "cpu", False
+    )
+    *entries, tiny = replay(model, new).entries
+    assert (len(entries), tiny.load()["counts"].tolist()) == (4, [3])
+    for entry in entries:
+        expected = Pack(sent).bags[entry.record.slide_id]
+        assert np.array_equal(entry.load()["prototypes"], expected.prototypes)
 
 
 def test_a_dataset_works_after_it_is_moved(tmp_path):

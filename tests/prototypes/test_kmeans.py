@@ -10,7 +10,7 @@ from tests.support import checksums, feature_dataset, random_features, tensors_o
 from toolkit.batch.sharding import Shard
 from toolkit.interop.layouts import read_feature_file
 from toolkit.prototypes.kmeans import make_bag
-from toolkit.prototypes.step import cluster
+from toolkit.workflows.cluster import cluster
 
 
 @pytest.mark.parametrize("offset", [0, 1000])

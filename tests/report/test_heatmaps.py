@@ -6,11 +6,11 @@ from PIL import Image
 
 import toolkit
 from formats.records import Record
-from toolkit.models.movl.data.study import ImageSource
+from toolkit.models.movl.data.source import ImageSource
 from toolkit.models.movl.settings import MovlSettings
-from toolkit.models.movl.train import train_movl
 from toolkit.report.heatmaps import HeatMaps, Painter
 from toolkit.slides.synthetic import GLASS, draw_slide, write_slide
+from toolkit.workflows.train_movl import train_movl
 
 SIDE = 896
 LESION = {(x, y) for x in (448, 672) for y in (0, 224)}

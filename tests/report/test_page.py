@@ -82,6 +82,7 @@ def test_runs_side_by_side_keep_labels_as_text(tmp_path):
     assert {*CLASSES, f"{metrics['auroc']['mean']:.3f}"} <= set(cells)
     assert set(names) & set(cells)
     assert "<b>" not in dom
+    assert dom.count("<figcaption>ROC: ") == 1
     for part in ("Side by side", "ROC", "Confusion", "Calibration", "Learning curve", "Sites"):
         assert part in dom
 

@@ -11,7 +11,7 @@ CELLS = {"slide_id": ["00123", "b.1"], "label": ["Tumör", "normal"]}
 
 
 def read(path, **options):
-    return read_table(path, expect=("slide_id", "label"), **options).to_dict(as_series=False)
+    return read_table(path, expect=("slide_id", "label"), **options).cells.to_dict(as_series=False)
 
 
 def workbook(path, **sheets):
@@ -94,4 +94,4 @@ def test_a_table_past_the_limit_is_refused(tmp_path, monkeypatch):
 @pytest.mark.parametrize("text", ["Булу Табозе", "腫瘍", "όγκος", "Zürich"])
 def test_utf_8_is_never_taken_for_another_encoding(tmp_path, text):
     (path := tmp_path / "t.csv").write_bytes(f"id,mpp\n00123,0.2527\n{text},0.25\n77,1.5".encode())
-    assert read_table(path)["id"][1] == text
+    assert read_table(path).cells["id"][1] == text

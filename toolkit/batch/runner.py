@@ -2,22 +2,25 @@
 
 import errno
 import logging
+import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
 from formats import manifest
-from formats.dataset import Dataset
+from formats.dataset import Dataset, is_dataset
 from formats.errors import Refused, SlideError
 from formats.files import digest
-from formats.records import Details, Record
+from formats.records import Details, Record, signature
 from formats.writer import DatasetWriter, SlideWriter
+from toolkit.batch.inputs import slide_id
 from toolkit.batch.progress import Progress
 from toolkit.batch.sharding import Shard, split
 from toolkit.version import __version__
@@ -26,6 +29,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 WHOLE = Shard()
+# The signature of an input that cannot be looked at. Whatever was made from it stays as it is.
+UNREACHABLE = ""
 # These are the machine's trouble, not a slide's, and the next slide would meet them too.
 _FATAL_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EMFILE}
 
@@ -34,15 +39,15 @@ _FATAL_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EMF
 class Job(Generic[T]):
     """A slide to work on. `known` is its record so far; if that is not ok, it is only carried.
 
-    The work is redone when `signature` changes, or `still_valid` rejects the earlier result.
-    `cost` balances shards and predicts time.
+    The work is redone when `signature` changes. `cost` balances shards and predicts time.
+    A `problem` fails the slide without any work.
     """
 
     known: Record
     source: T
     signature: str
     cost: int
-    still_valid: Callable[[Record], bool] = lambda record: True
+    problem: str | None = None
 
 
 @dataclass(frozen=True)
@@ -78,19 +83,24 @@ class Summary:
     records: list[Record]
     failures: list[Record]
     skipped: int
+    max_failed: int = 0
+
+    @property
+    def ok(self) -> bool:
+        return len(self.failures) <= self.max_failed
 
 
 def dataset_jobs(dataset: Dataset) -> list[Job[Record]]:
     """A job for each slide of an earlier step's output."""
-    return [
-        Job(record, record, digest(replace(record, source="")), record.n_tiles)
-        for record in dataset.records.values()
-    ]
+    return [Job(r, r, signature(r), r.n_tiles) for r in dataset.records.values()]
 
 
 def file_signature(files: Sequence[Path], *extras: object) -> str:
     """Changes when a file does, but not when it is mounted elsewhere."""
-    stats = [(file.name, file.stat()) for file in files if file.exists()]
+    try:
+        stats = [(os.fsencode(file.name).decode(errors="replace"), file.stat()) for file in files]
+    except OSError:
+        return UNREACHABLE
     return digest([[(name, s.st_size, s.st_mtime_ns) for name, s in stats], extras])
 
 
@@ -102,28 +112,35 @@ def run_batch(
     *,
     concurrency: int,
     shard: Shard = WHOLE,
+    inputs: Sequence[Path] = (),
 ) -> Summary:
-    """Call `work` on each unfinished slide of a shard, `concurrency` slides at a time."""
+    """Call `work` on each unfinished slide of a shard, `concurrency` slides at a time.
+
+    `inputs` are the files, folders or the one dataset in which the jobs were found.
+    """
     by_id = {job.known.slide_id: job for job in jobs}
     shards = split({slide_id: job.cost for slide_id, job in by_id.items()}, shard.count)
-    for output in outputs:
-        output.expect(shards)
+    current = [_announce(output, by_id, shards, inputs) for output in outputs]
 
-    def finished(slide_id: str) -> Record | None:
-        job = by_id[slide_id]
-        done = [output.slide(slide_id).finished(job.signature) for output in outputs]
-        return done[0] if done[0] and all(done) and job.still_valid(done[0]) else None
+    def finished(slide_id: str, results: Sequence[Record | None]) -> Record | None:
+        for output, record in zip(outputs, results, strict=True):
+            is_current = record and record.source == by_id[slide_id].signature
+            if not (record and is_current and output.slide(slide_id).has_files(record)):
+                return None
+        return results[0]
 
-    found = {slide_id: finished(slide_id) for slide_id in shards[shard.index]}
+    found = {name: finished(name, [c.get(name) for c in current]) for name in shards[shard.index]}
     records = [record for record in found.values() if record]
     pending, skipped = [slide_id for slide_id in found if not found[slide_id]], len(records)
     progress = Progress(step, {slide_id: by_id[slide_id].cost for slide_id in pending})
     cancelled, threads = threading.Event(), ThreadPoolExecutor(concurrency)
 
     def process(slide_id: str) -> Record:
-        task = Task(slide_id, [output.slide(slide_id) for output in outputs], progress, cancelled)
+        writers = [output.slide(slide_id) for output in outputs]
+        task = Task(slide_id, writers, progress, cancelled)
         with outputs[0].claim(slide_id):
-            record = finished(slide_id) or _redo(step, by_id[slide_id], work, task)
+            record = finished(slide_id, [writer.result() for writer in writers])
+            record = record or _redo(step, by_id[slide_id], work, task)
         uncounted = max(record.n_tiles - task.counted, 0)
         progress.advance(slide_id, tiles=uncounted, share=1, finished=True)
         return record
@@ -141,42 +158,79 @@ def run_batch(
     records.sort(key=lambda record: record.slide_id)
     new = [r for r in records if r.status == "failed" and by_id[r.slide_id].known.status == "ok"]
     counts = Counter(record.status for record in records)
-    log.info(
-        f"{step}: {counts['ok']} ok, {counts['empty']} empty, {counts['failed']} failed"
-        + (f" ({counts['failed'] - len(new)} in earlier steps)" * (counts["failed"] > len(new)))
-        + (f"; {skipped} were already done" * bool(skipped)),
-        extra={"fields": {"step": step, "skipped": skipped, **counts}},
-    )
+    line = f"{step}: {counts['ok']} ok, {counts['empty']} empty, {counts['failed']} failed"
+    if carried := counts["failed"] - len(new):
+        line += f" ({carried} in earlier steps)"
+    if skipped:
+        line += f"; {skipped} were already done"
+    log.info(line, extra={"fields": {"step": step, "skipped": skipped, **counts}})
     return Summary(records, new, skipped)
 
 
+def _announce(
+    output: DatasetWriter,
+    jobs: Mapping[str, Job[T]],
+    shards: list[list[str]],
+    inputs: Sequence[Path],
+) -> dict[str, Record]:
+    """Before any work, tell readers what all shards together owe. Returns the current results."""
+    output.recover()
+    signatures = {name: job.signature for name, job in jobs.items() if job.signature != UNREACHABLE}
+    current = output.compare_with_input(signatures)
+    if Dataset(output.path).notes():
+        manifest.rebuild(output.path)
+
+    searched = {path.resolve() for path in inputs if path.is_dir()}
+    around_files = {path.parent.resolve() for path in inputs if not path.is_dir()}
+    folders = digest(sorted(folder.as_uri() for folder in searched | around_files))
+    # Another job may have been given the other files of such a folder.
+    beside = cache(lambda: {slide_id(f.name) for folder in around_files for f in folder.glob("*")})
+    if gone := output.stop_expecting(folders, lambda s: s not in jobs and s not in beside()):
+        log.warning(
+            f"{len(gone)} slides that an earlier call did not finish are no longer in the input, "
+            f"such as {gone[0]}. {output.path} goes on without them."
+        )
+    made_from = inputs[0] if len(inputs) == 1 and is_dataset(inputs[0]) else None
+    output.expect(shards, folders=folders, made_from=made_from)
+    return current
+
+
 def _redo(step: str, job: Job[T], work: Callable[[T, Task], Outcome], task: Task) -> Record:
+    if job.signature == UNREACHABLE and (kept := task.writers[0].result()):
+        cause = job.problem or "Its file cannot be reached. Check the link or the mount."
+        return _failure(step, kept, f"{cause} Its earlier result is kept.")
     for writer in task.writers:
-        writer.retract()
+        writer.begin()
     record = _attempt(step, job, work, task)
     committed = [writer.commit(record) for writer in task.writers]
     return committed[0]
+
+
+def _failure(step: str, known: Record, message: str, *, traceback: bool = False) -> Record:
+    log.warning(
+        f"{step} failed on {known.slide_id}: {message}",
+        exc_info=traceback,
+        extra={"fields": {"step": step, "slide_id": known.slide_id, "status": "failed"}},
+    )
+    details = {**known.details, "failed_in": step}
+    return replace(known, status="failed", message=message, n_tiles=0, details=details)
 
 
 def _attempt(step: str, job: Job[T], work: Callable[[T, Task], Outcome], task: Task) -> Record:
     known = replace(job.known, source=job.signature)
     if known.status != "ok":
         return known
+    if job.problem:
+        return _failure(step, known, job.problem)
     try:
         outcome = work(job.source, task)
     except Exception as error:  # whatever one slide's data provokes, the others go on
         fatal = isinstance(error, OSError) and error.errno in _FATAL_ERRNOS
         if fatal or task.cancelled.is_set():
             raise
-        explained = isinstance(error, SlideError | Refused)
-        message = str(error) if explained else f"{type(error).__name__}: {error}"
-        log.warning(
-            f"{step} failed on {known.slide_id}: {message}",
-            exc_info=not explained,
-            extra={"fields": {"step": step, "slide_id": known.slide_id, "status": "failed"}},
-        )
-        details = {**known.details, "failed_in": step}
-        return replace(known, status="failed", message=message, n_tiles=0, details=details)
+        if isinstance(error, SlideError | Refused):
+            return _failure(step, known, str(error))
+        return _failure(step, known, f"{type(error).__name__}: {error}", traceback=True)
     return replace(
         known,
         status="ok" if outcome.n_tiles else "empty",

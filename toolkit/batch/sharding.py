@@ -26,7 +26,9 @@ class Shard:
             )
 
     @classmethod
-    def parse(cls, text: str) -> Self:
+    def parse(cls, text: str | Self) -> Self:
+        if not isinstance(text, str):
+            return text
         if not (match := re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip())):
             raise Refused(f"--shard {text} is not of the form I/N. The first of four is 0/4.")
         return cls(int(match[1]), int(match[2]))

@@ -7,82 +7,44 @@ import logging
 import os
 import signal
 import sys
-from pathlib import Path
 from types import FrameType
-from typing import Annotated, Literal, NoReturn
+from typing import Literal, NoReturn
 
-import typer
+import click
 
 from formats.errors import Refused, SlideError
-from toolkit.cli import data, steps, train
+from toolkit.cli.commands import COMMANDS
 from toolkit.cli.logs import configure_logging
-from toolkit.cli.movl import movl
 from toolkit.version import __version__
 
 log = logging.getLogger(__name__)
 
 REFUSED, BROKE_OFF = 2, 3
 
-app = typer.Typer(
-    help="Slides to tiles, features, prototype bags and slide classifiers.",
-    no_args_is_help=True,
-    add_completion=False,
-    context_settings={"auto_envvar_prefix": "TOOLKIT"},
-    pretty_exceptions_enable=False,
+
+class _Toolkit(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{each.name:7}", each.help or "") for each in commands])
+
+
+@click.group(
+    cls=_Toolkit,
+    commands=[command for commands in COMMANDS.values() for command in commands],
+    context_settings={"auto_envvar_prefix": "TOOLKIT", "max_content_width": 100},
+    epilog="Any option can also be set as TOOLKIT_<COMMAND>_<OPTION>.",
 )
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        typer.echo(__version__)
-        raise typer.Exit
-
-
-@app.callback()
-def _common(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", help="Print the version.", callback=_show_version, allow_from_autoenv=False
-        ),
-    ] = False,
-    log_format: Annotated[
-        Literal["text", "json"], typer.Option(help="json writes one object a line.")
-    ] = "text",
-) -> None:
+@click.version_option(__version__, message="%(version)s", allow_from_autoenv=False)
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    help="json writes one object a line.",
+)
+def app(log_format: Literal["text", "json"]) -> None:
+    """Slides to tiles, features, prototype bags and slide classifiers."""
     configure_logging(log_format)
-
-
-def doctor(
-    out: Annotated[Path, typer.Option(help="A folder that you mean to write to.")] = Path(),
-) -> None:
-    """Check the readers, GPU, CPU, weights and write access, and say how to mend each fault."""
-    from toolkit.workflows.doctor import examine
-
-    findings = examine(out)
-    for finding in findings:
-        typer.echo(finding)
-    if any(finding.level == "fault" for finding in findings):
-        raise typer.Exit(1)
-
-
-def demo(out: Annotated[Path, typer.Option(help="A folder for all that it makes.")]) -> None:
-    """Run the whole job on a small synthetic cohort."""
-    from toolkit.workflows.demo import run_demo
-
-    run_demo(out)
-
-
-for panel, commands in {
-    "The main job": (steps.tile, steps.embed, steps.cluster, train.predict),
-    "Experiments": (train.sweep, train.compare),
-    "Other sites and tools": (data.pack, data.merge, data.import_, data.export),
-    "Checks and set-up": (data.report, data.inspect, data.verify, steps.fetch, doctor, demo),
-}.items():
-    for command in commands:
-        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
-train.train_app.command("movl")(movl)
-app.add_typer(train.train_app, name="train", rich_help_panel="The main job")
 
 
 class _Stopped(BaseException):

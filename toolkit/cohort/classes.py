@@ -1,35 +1,69 @@
-"""Checking that sites mean the same thing by their class names."""
+"""Renaming classes, and checking that all sources mean the same thing by their names."""
 
+import difflib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from unicodedata import normalize
 
-from formats.errors import Refused
+from formats.errors import Refused, listed
+from toolkit.cohort.patients import linked
+from toolkit.tables.ids import spelling_key, without_decimals
+from toolkit.tables.options import Renames, parse_pairs
 
 
-def check_classes(slides: Sequence[tuple[str, str, str | None]]) -> None:
-    """Refuse (site, input, label) rows whose classes differ in case or do not overlap."""
-    counts = Counter((label, site) for site, _, label in slides if label)
-    by_input: dict[str, set[str]] = defaultdict(set)
-    for _, source, label in slides:
-        if label:
-            by_input[source].add(label)
-    classes = sorted({label for label, _ in counts})
+def as_in_tables(label: str) -> str:
+    return without_decimals(normalize("NFC", label))
+
+
+def class_renames(label_map: Renames, labels: Collection[str]) -> dict[str, str]:
+    """The new name of each of `labels` that `label_map` names. One that names none is refused."""
+    renames: dict[str, str] = {}
+    by_spelling: defaultdict[str, list[str]] = defaultdict(list)
+    for label in labels:
+        by_spelling[as_in_tables(label)].append(label)
+    for old, new in parse_pairs(label_map, "--label-map", "OLD=NEW").items():
+        if as_in_tables(old) not in by_spelling:
+            by_key = {spelling_key(label): label for label in labels}
+            close = difflib.get_close_matches(spelling_key(old), by_key, 1)
+            hint = (
+                f"Did you mean {by_key[close[0]]!r}?" if close else "Correct it, or leave it out."
+            )
+            raise Refused(
+                f"--label-map names the class {old!r}, and the labels are "
+                f"{listed(sorted(labels), 20) or 'not given'}. {hint}"
+            )
+        renames |= dict.fromkeys(by_spelling[as_in_tables(old)], as_in_tables(new))
+    return renames
+
+
+def check_spellings(labels: Iterable[str]) -> None:
+    """Refuse classes that differ only in how they were typed."""
+    spellings: defaultdict[str, set[str]] = defaultdict(set)
+    for label in set(labels):
+        spellings[spelling_key(label)].add(label)
+    for first, *others in map(sorted, spellings.values()):
+        if others:
+            raise Refused(
+                f"One class is spelt in several ways: {first!r} and {others[0]!r}. "
+                f"Correct it, or pass --label-map '{others[0]}={first}'."
+            )
+
+
+def check_sources_agree(labels: Sequence[tuple[str, str, str]]) -> None:
+    """Refuse (site, source, label) rows whose classes differ in case or do not overlap."""
+    pairs = sorted({(source, label) for _, source, label in labels})
+    classes = sorted({label for _, label in pairs})
+    if len({source for source, _ in pairs}) < 2:
+        return
     if len({label.casefold() for label in classes}) < len(classes):
         cause = "Some class names differ only in case"
-    elif not _connected(list(by_input.values())):
+    elif linked(*zip(*pairs, strict=True)).any():
         cause = "Some inputs share no class with the others"
     else:
         return
+    counts = Counter((label, site) for site, _, label in labels)
     sites = sorted({site for _, site in counts})
     rows = [["class", *sites], *([c, *(str(counts[c, s]) for s in sites)] for c in classes)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     raise Refused(f"{cause}:\n{table}\nRename classes with --label-map OLD=NEW.")
-
-
-def _connected(groups: list[set[str]]) -> bool:
-    reached = set(groups.pop()) if groups else set()
-    while linked := [group for group in groups if group & reached]:
-        reached = reached.union(*linked)
-        groups = [group for group in groups if group not in linked]
-    return not groups

@@ -1,188 +1,196 @@
 """Several datasets and packs as one checked list of slides."""
 
+import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from formats.bag import Bag
 from formats.dataset import Dataset
 from formats.errors import Refused, SlideError
-from formats.pack import Pack
+from formats.pack import KEY_ID, Pack
 from formats.recipe import Recipe, join
 from formats.records import Kind, Record
 from formats.tensors import Tensors
-from toolkit.cohort.classes import check_classes
-from toolkit.cohort.twins import find_twins
-from toolkit.tables.columns import LabelOptions
-from toolkit.tables.ids import tcga_patient
-from toolkit.tables.labels import Label, read_labels
+from toolkit.cohort.fingerprints import Fingerprint, Fingerprints
+from toolkit.tables.ids import spelling_key
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Member:
-    """A slide. `load` gives its tensors, if its record is ok, or raises SlideError."""
+class SlideEntry:
+    """A slide. `load` gives its tensors, if its record is ok, or raises SlideError.
+
+    `pack_site` is the hospital whose pack it came in.
+    """
 
     record: Record
     load: Callable[[], Tensors]
     origin: Path
+    pack_site: str | None = None
+
+    def tensors(self) -> Tensors:
+        """For a step that cannot go on without this slide."""
+        try:
+            return self.load()
+        except SlideError as error:
+            raise Refused(f"{self.record.slide_id} cannot be read: {error}") from error
+
+    @functools.cached_property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint.of_slide(self.tensors())
 
 
 @dataclass(frozen=True)
 class Collection:
     kind: Kind
     recipe: Recipe
-    members: list[Member]
+    entries: list[SlideEntry]
 
-    def folded(self, min_tiles: int) -> "Collection":
-        """The bags with no prototype under `min_tiles` tiles. Smaller slides become empty."""
+    @property
+    def min_tiles(self) -> int:
+        return self.recipe.clustering.min_tiles if self.recipe.clustering else 1
+
+    def with_min_tiles(self, min_tiles: int) -> "Collection":
+        """The bags with no prototype under `min_tiles` tiles, unless their whole slide is."""
         clustering = self.recipe.clustering
         if clustering is None or min_tiles <= 1:
             return self
-        floor = replace(clustering, min_tiles=max(min_tiles, clustering.min_tiles))
-        members = [_fold(member, min_tiles) for member in self.members]
-        return Collection(self.kind, replace(self.recipe, clustering=floor), members)
 
-    def labelled(self, table: Path | None, options: LabelOptions | None = None) -> "Collection":
-        """With a table's labels in place of those carried. Patients and sites add to theirs."""
-        ids = [member.record.slide_id for member in self.members]
-        given = read_labels(table, ids, options).by_slide if table else {}
-        members = []
-        for member in self.members:
-            own = member.record
-            row = given.get(own.slide_id, Label(label=None if table else own.label))
-            patient = row.patient or own.case_id or tcga_patient(own.slide_id)
-            members.append(
-                _edit(member, label=row.label, case_id=patient, site=row.site or own.site)
-            )
-        return Collection(self.kind, self.recipe, members)
+        def load(entry: SlideEntry) -> Tensors:
+            return Bag.from_tensors(entry.load()).merge_small_prototypes(min_tiles).tensors()
+
+        floor = structs.replace(clustering, min_tiles=max(min_tiles, clustering.min_tiles))
+        entries = [replace(entry, load=functools.partial(load, entry)) for entry in self.entries]
+        return Collection(self.kind, structs.replace(self.recipe, clustering=floor), entries)
+
+    def held_in_memory(self, budget: int) -> "Collection":
+        """With as many bags as fit in `budget` bytes read only once. Features are too large."""
+        if self.recipe.clustering is None:
+            return self
+        count = budget // (4 * self.recipe.clustering.k * (self.recipe.dim or 1))
+        held = [replace(entry, load=functools.cache(entry.load)) for entry in self.entries[:count]]
+        return replace(self, entries=held + self.entries[count:])
 
 
 def open_collection(
-    paths: Sequence[Path],
-    *,
-    assume_compatible: bool = False,
-    label_map: Mapping[str, str] | None = None,
-    merging: bool = False,
+    inputs: Sequence[Path | Dataset], *, assume_compatible: bool = False, qualify: bool = False
 ) -> Collection:
     """Open feature datasets, or bag datasets and packs, that were made the same way.
 
-    With several inputs, or when `merging`, a pack's ids become `site/id`, classes are compared
-    between sites, and a slide that arrives twice is kept once.
+    With several inputs, or with `qualify`, a pack's ids become `site/id`.
     """
-    if not paths:
+    if not inputs:
         raise Refused("No input was given. Name a dataset or a pack.")
-    joining = merging or len(paths) > 1
-    parts = {str(path): _open(path, qualify=joining) for path in paths}
+    qualify = qualify or len(inputs) > 1
+    parts = {
+        str(source.path if isinstance(source, Dataset) else source): open_input(
+            source, qualify=qualify
+        )
+        for source in inputs
+    }
+    return combine(parts, assume_compatible=assume_compatible)
+
+
+def open_input(source: Path | Dataset, *, qualify: bool = False) -> Collection:
+    if isinstance(source, Path) and source.is_file():
+        return _open_pack(source, qualify=qualify)
+    dataset = (Dataset(source) if isinstance(source, Path) else source).require("features", "bags")
+
+    def load(record: Record) -> Tensors:
+        return dataset.bag(record).tensors() if dataset.kind == "bags" else dataset.tensors(record)
+
+    entries = [
+        SlideEntry(record, functools.partial(load, record), dataset.path, _site_in(record.slide_id))
+        for record in dataset.records.values()
+    ]
+    return Collection(dataset.kind, dataset.recipe, entries)
+
+
+def combine(parts: dict[str, Collection], *, assume_compatible: bool) -> Collection:
+    """Named collections as one. A slide that is in several of them is still listed each time."""
     if len({part.kind for part in parts.values()}) > 1:
         raise Refused(f"{', '.join(parts)} mix features and bags. Cluster the features first.")
-    kind = next(iter(parts.values())).kind
     recipes = {name: part.recipe for name, part in parts.items()}
     recipe = join(recipes, assume_compatible=assume_compatible)
-    members = [_relabel(m, label_map or {}) for part in parts.values() for m in part.members]
-    if joining:
-        check_classes([(_site(m), str(m.origin), m.record.label) for m in members])
-        members = _without_twins(members) if kind == "bags" else members
-        members = _one_per_id(members)
-    floor = recipe.clustering.min_tiles if recipe.clustering else 1
-    return Collection(kind, recipe, members).folded(floor)
+    entries = [entry for part in parts.values() for entry in part.entries]
+    if len(parts) > 1:
+        entries = _without_clashing_ids(parts)
+    whole = Collection(next(iter(parts.values())).kind, recipe, entries)
+    if all(part.min_tiles == whole.min_tiles for part in parts.values()):
+        return whole
+    return whole.with_min_tiles(whole.min_tiles)
 
 
-def _open(path: Path, *, qualify: bool) -> Collection:
-    if not path.is_file():
-        dataset = Dataset(path).require("features", "bags")
+def check_one_key_a_site(entries: Sequence[SlideEntry]) -> None:
+    """Under two keys a patient has two pseudonyms, and could be both learnt from and scored."""
+    packs: dict[str, dict[tuple[Path, object], SlideEntry]] = {}
+    for entry in entries:
+        if entry.pack_site:
+            source = entry.origin, entry.record.details.get(KEY_ID)
+            packs.setdefault(spelling_key(entry.pack_site), {}).setdefault(source, entry)
+    for sources in packs.values():
+        site = next(iter(sources.values())).pack_site
+        names = " and ".join(dict.fromkeys(str(origin) for origin, _ in sources))
+        keys = Counter(key for _, key in sources)
+        if len(keys.keys() - {None}) > 1:
+            raise Refused(
+                f"{names} come from the site {site}, and were packed with different keys (or one "
+                "with real ids), so a patient in both would have two ids. Ask that site to pack "
+                "them again with one `--key FILE`. Two hospitals need different `--site` names."
+            )
+        if len(sources) > 1 and None in keys:
+            log.warning(
+                f"{names} come from the site {site}, and an older pack does not say which key it "
+                "has. Ask that site whether it used one key: if not, have it pack them again."
+            )
 
-        def load(record: Record) -> Tensors:
-            bags = dataset.kind == "bags"
-            return dataset.bag(record).tensors() if bags else dataset.tensors(record)
 
-        members = [Member(r, partial(load, r), path) for r in dataset.records.values()]
-        return Collection(dataset.kind, dataset.recipe, members)
+def _open_pack(path: Path, *, qualify: bool) -> Collection:
     pack = Pack(path).require_whole()
-    prefix = f"{pack.index.site}/" if qualify else ""
-    members = [
-        Member(
-            replace(r, slide_id=prefix + r.slide_id, case_id=r.case_id and prefix + r.case_id),
+    site = pack.index.site
+    prefix = f"{site}/" if qualify else ""
+    entries = [
+        SlideEntry(
+            structs.replace(
+                r, slide_id=prefix + r.slide_id, case_id=r.case_id and prefix + r.case_id
+            ),
             pack.bags[r.slide_id].tensors,
             path,
+            site,
         )
         for r in pack.records.values()
     ]
-    return Collection("bags", pack.recipe, members)
+    return Collection("bags", pack.recipe, entries)
 
 
-def _site(member: Member) -> str:
-    return member.record.site or str(member.origin)
+def _site_in(slide_id: str) -> str | None:
+    """No file's name has a slash, so such an id is a merged pack's `site/id`."""
+    site, slash, _ = slide_id.partition("/")
+    return site if slash else None
 
 
-def _edit(member: Member, **fields: object) -> Member:
-    return Member(replace(member.record, **fields), member.load, member.origin)
-
-
-def _relabel(member: Member, label_map: Mapping[str, str]) -> Member:
-    label = member.record.label or ""
-    return _edit(member, label=label_map[label] or None) if label in label_map else member
-
-
-def _fold(member: Member, min_tiles: int) -> Member:
-    record = member.record
-    if record.status == "ok" and record.n_tiles < min_tiles:
-        message = f"It has {record.n_tiles} tiles, and a bag here needs {min_tiles} (--min-tiles)."
-        return _edit(member, status="empty", n_tiles=0, message=message)
-    return Member(
-        record, lambda: Bag.from_tensors(member.load()).folded(min_tiles).tensors(), member.origin
-    )
-
-
-def _without_twins(members: list[Member]) -> list[Member]:
-    usable = [index for index, member in enumerate(members) if member.record.status == "ok"]
-    try:
-        means = [Bag.from_tensors(members[index].load()).mean() for index in usable]
-    except SlideError as error:
-        raise Refused(str(error)) from error
-    kept = dict(enumerate(members))
-    same_patient: dict[str | None, str | None] = {}
-    for twin in find_twins([members[index].record.n_tiles for index in usable], means):
-        first, second = usable[twin.first], usable[twin.second]
-        if first not in kept or second not in kept:
+def _without_clashing_ids(parts: dict[str, Collection]) -> list[SlideEntry]:
+    """Refuse two different slides with one id. A usable slide stands for one that is not."""
+    first: dict[str, SlideEntry] = {}
+    entries = [entry for part in parts.values() for entry in part.entries]
+    for entry in sorted(entries, key=lambda entry: entry.record.status != "ok"):
+        slide_id = entry.record.slide_id
+        other = first.setdefault(slide_id, entry)
+        if other is entry or entry.record.status != "ok":
             continue
-        a, b = kept[first].record, kept[second].record
-        names = f"{a.slide_id} in {kept[first].origin} and {b.slide_id} in {kept[second].origin}"
-        if not twin.identical:
-            log.warning(f"{names} are nearly equal, and may be one slide. Both are kept.")
-            continue
-        if a.label and b.label and a.label != b.label:
+        if Fingerprints.of([other.fingerprint, entry.fingerprint]).earlier_twins()[1] < 0:
+            names = [
+                n for n, part in parts.items() if other in part.entries or entry in part.entries
+            ]
             raise Refused(
-                f"{names} are the same slide, labelled {a.label} and {b.label}. Correct one label."
+                f"{' and '.join(names)} each have a slide {slide_id}, and the two "
+                "differ. If they are from two sites, pack each with its own `--site`, or give "
+                "them to separate calls. Otherwise leave one out."
             )
-        log.warning(f"{names} are the same slide. It is kept once.")
-        kept[first] = _edit(kept[first], label=a.label or b.label, case_id=a.case_id or b.case_id)
-        del kept[second]
-        if a.case_id and b.case_id:  # one slide means one patient, whose slides share a fold
-            old, new = (same_patient.get(case, case) for case in (b.case_id, a.case_id))
-            same_patient = {k: new if v == old else v for k, v in same_patient.items()} | {old: new}
-    return [
-        _edit(member, case_id=same_patient.get(member.record.case_id, member.record.case_id))
-        for member in kept.values()
-    ]
-
-
-def _one_per_id(members: list[Member]) -> list[Member]:
-    by_id: dict[str, Member] = {}
-    for member in members:
-        slide_id = member.record.slide_id
-        other = by_id.setdefault(slide_id, member)
-        if other is member or member.record.status != "ok":
-            continue
-        if other.record.status == "ok":
-            raise Refused(
-                f"{other.origin} and {member.origin} each have a slide {slide_id}. If they are "
-                "from two sites, pack each with its own --site. Otherwise leave one out."
-            )
-        by_id[slide_id] = member
-    return list(by_id.values())
+    return [e for e in entries if e.record.status == "ok" or first[e.record.slide_id] is e]

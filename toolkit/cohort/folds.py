@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from formats.errors import Refused
-from formats.recipe import Seed
-from toolkit.tables.ids import listed
+from formats.errors import Refused, listed
+from toolkit.cohort.protocol import Protocol
 from toolkit.tables.reading import column_key
 
 Indices = NDArray[np.int64]
@@ -20,16 +17,6 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing", "holdout"), "test"),
 }
-
-
-class Protocol(Struct, frozen=True, kw_only=True):
-    """How a model is evaluated. It is the same for every model, and so are the folds."""
-
-    folds: Annotated[int, Meta(ge=2, le=1000)] = 5
-    repeats: Annotated[int, Meta(ge=1, le=1000)] = 1
-    split_by: Literal["patient", "site"] = "patient"
-    seed: Seed = 0
-    one_slide_per_patient: bool = False
 
 
 @dataclass(frozen=True)

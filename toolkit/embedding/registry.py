@@ -20,7 +20,6 @@ def load_encoder(name: str) -> Encoder:
     """A named encoder, `timm:NAME`, `open_clip:NAME/TAG`, `hf-hub:ORG/NAME`, or a folder.
 
     `NAME@FILE` is a named timm encoder with its weights in a file. Weights are fetched once.
-    A MoVL run is its adapted backbone, and `RUN@NAME` says where that backbone is now.
     """
     try:
         return _load(name)
@@ -53,10 +52,6 @@ def _load(name: str) -> Encoder:
         _check_config(config, rest)
         hub_file(rest, CLIP_WEIGHTS if config.name == CLIP_CONFIG else TIMM_WEIGHTS)
         return _from_folder(name, config.parent)
-    from toolkit.models.movl.adapted import run_as_encoder
-
-    if adapted := run_as_encoder(name):
-        return adapted
     if Path(name).is_dir():
         return _from_folder(LOCAL, Path(name))
     if name == LOCAL:

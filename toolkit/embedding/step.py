@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from formats.dataset import DATA_FILES, Dataset, is_dataset, slide_folder
 from formats.errors import Refused
-from formats.recipe import ENCODER_SAW, Embedding, Precision, Recipe, Tiling, differences, settings
+from formats.recipe import ENCODER_SAW, Embedding, Precision, Recipe, Tiling, changed_settings
 from formats.records import Record
 from formats.shards import Tiles
 from formats.tensors import stream_features
@@ -18,7 +18,6 @@ from toolkit.batch.isolation import Workers
 from toolkit.batch.memory import release_freed_memory
 from toolkit.batch.runner import WHOLE, Job, Outcome, Summary, Task, dataset_jobs, run_batch
 from toolkit.batch.sharding import Shard
-from toolkit.paths import takes_paths
 from toolkit.slides.options import DEFAULT_READING, Reading
 from toolkit.tiling.cut import cut_to_memory
 from toolkit.tiling.jobs import slide_jobs
@@ -31,14 +30,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@takes_paths
 def embed(
     inputs: Sequence[Path],
     out: Path,
     *,
-    encoder: "str | Encoder" = "resnet50-trunc",
-    precision: Precision = "auto",
-    device: str = "auto",
+    encoder: "str | Encoder",
+    precision: Precision,
+    device: str,
     weights: str | None = None,
     tiling: Tiling | None = None,
     reading: Reading = DEFAULT_READING,
@@ -51,7 +49,9 @@ def embed(
     """
     dataset = _tile_dataset(inputs, tiling, reading)
     tiling = (dataset.recipe.tiling if dataset else tiling) or Tiling()
-    jobs: list[Job[Any]] = dataset_jobs(dataset) if dataset else slide_jobs(inputs, tiling, reading)
+    jobs: list[Job[Any]] = (
+        dataset_jobs(dataset) if dataset else slide_jobs(inputs, out, tiling, reading)
+    )
 
     # One reader outruns many cores of an encoder, but not a GPU.
     cores = workers or cpu_count()
@@ -66,7 +66,7 @@ def embed(
         saw = model.saw
         if weights not in (None, model.weights):
             raise Refused(
-                f"{encoder} has the weights {model.weights:.12}, and {weights:.12} are needed. "
+                f"{model.name} has other weights than the encoder that the run was trained with. "
                 "Give the original ones with --encoder."
             )
         engine = stack.enter_context(
@@ -100,13 +100,19 @@ def embed(
                 assert dataset
                 outcome = Outcome(write(dataset.tiles(source), source.n_tiles, task))
             outcome.details.update(device=engine.device, precision=engine.precision)
-            tiled_in = dataset.path if dataset else out
-            if saw and saw(source.slide_id, tiled_in / slide_folder(source.slide_id)):
+            tiled_in = dataset.path / slide_folder(source.slide_id) if dataset else None
+            if saw and saw(source.slide_id, tiled_in or task.writers[0].folder):
                 outcome.details[ENCODER_SAW] = 1
             return outcome
 
         return run_batch(
-            "embed", jobs, embed_slide, [output], concurrency=engine.slides_at_once, shard=shard
+            "embed",
+            jobs,
+            embed_slide,
+            [output],
+            concurrency=engine.slides_at_once,
+            shard=shard,
+            inputs=inputs,
         )
 
 
@@ -137,7 +143,7 @@ def _tile_dataset(
         sides = {str(dataset.path): dataset.recipe, "this call": Recipe(tiling=tiling)}
         raise Refused(
             f"{dataset.path} is already tiled, in another way:\n"
-            f"{differences({side: settings(recipe) for side, recipe in sides.items()})}\n"
+            f"{changed_settings(sides)}\n"
             "Leave out the tiling options, or embed the slides themselves."
         )
     return dataset

@@ -1,106 +1,142 @@
 """The `pack` step: a bag dataset as one file that says as little as it can about its patients."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import polars as pl
 from msgspec import structs
 
 from formats.bag import Bag
 from formats.dataset import Dataset
-from formats.errors import Refused, SlideError
-from formats.pack import Entry, Index, bag_checksum, is_pack, write_pack
+from formats.errors import Refused
+from formats.model import ModelFile
+from formats.pack import Entry, Index, bag_checksum, is_pack, read_index, write_pack
 from formats.recipe import ENCODER_SAW
 from formats.records import MADE_WITH, Record
-from toolkit.cohort.collection import Member, open_collection
+from formats.run import FOLDS, MODEL, is_run
+from toolkit.cohort.cohort import CAUSES
+from toolkit.cohort.collection import open_collection
+from toolkit.cohort.labelling import label_slides
+from toolkit.packs import lookup
+from toolkit.packs.options import PackOptions
 from toolkit.packs.pseudonyms import Pseudonyms
-from toolkit.paths import takes_paths
-from toolkit.tables.columns import LabelOptions
-from toolkit.tables.ids import listed
-from toolkit.tables.writing import write_csv
+from toolkit.paths import optional_path
+from toolkit.tables.ids import patient_key, spelling_key
+from toolkit.tables.options import LabelOptions, TableSource
 
 log = logging.getLogger(__name__)
 
 KEY_FILE = "protobag.key"
+REAL_IDS = "none"  # the key id of a pack without pseudonyms
 
 
-@takes_paths
-def pack(
+def pack_bags(
     bags: Path,
     out: Path,
-    *,
-    labels: Path | None = None,
-    label_options: LabelOptions | None = None,
-    site: str | None = None,
-    key: Path | None = None,
-    keep_ids: bool = False,
-    keep_sites: bool = False,
-    min_tiles: int = 5,
-    exemplars: bool = False,
+    labels: TableSource | None,
+    label_options: LabelOptions,
+    options: PackOptions,
 ) -> Path:
     """Write a pack, and return the path of the look-up table, which stays with the sender.
 
-    Ids become pseudonyms unless `keep_ids`. Prototypes of under `min_tiles` tiles are folded, and
-    smaller slides left out. `keep_sites` sends each slide's own site; `exemplars` a guide's tiles.
+    With a table, only the slides that it lists with a label are sent.
     """
-    Dataset(bags).require("bags")
+    dataset = Dataset(bags).require("bags")
     if out.exists() and not is_pack(out):
         raise Refused(f"{out} exists and is not an earlier pack. Choose another --out.")
-    collection = open_collection([bags]).labelled(labels, label_options).folded(min_tiles)
-    records = [member.record for member in collection.members]
-    sent = [member for member in collection.members if member.record.status == "ok"]
-    if left_out := [record.slide_id for record in records if record.status != "ok"]:
-        log.warning(
-            f"pack: {len(left_out)} slides are left out, as they failed, are empty or have under "
-            f"{min_tiles} tiles: {listed(left_out)}"
+    if options.min_tiles < 1:
+        raise Refused(f"--min-tiles {options.min_tiles} is out of range. Give 1 or more.")
+    collection = open_collection([dataset]).with_min_tiles(options.min_tiles)
+    collection = collection.held_in_memory(sys.maxsize)  # as the pack itself will be
+    cohort, slides = label_slides(
+        [(collection, labels)], label_options, unlabelled="keep_without_table"
+    )
+    cohort.log("pack")
+    if not slides:
+        raise Refused(
+            f"No slide of {bags} is left to send. Check its labels, or lower --min-tiles if its "
+            f"slides have under {options.min_tiles} tiles."
         )
-    if not sent:
-        raise Refused(f"{bags} has no slide of {min_tiles} tiles or more. Lower --min-tiles.")
 
-    key = key or bags.resolve().parent / KEY_FILE
+    key = optional_path(options.key) or bags.resolve().parent / KEY_FILE
+    if options.site and not options.keep_ids and options.key is None:
+        _check_site_keeps_its_key(options.site, key, out)
     pseudonym = Pseudonyms(key)
-    alias = (lambda kind, name: name) if keep_ids else pseudonym
-    packed = {m.record.slide_id: _entry(m, alias, keep_sites, exemplars) for m in sent}
+    alias = (lambda kind, name: name) if options.keep_ids else pseudonym
+    spellings = {} if options.keep_ids else lookup.earlier_spellings(key, pseudonym)
+    keep_sites = options.keep_sites or label_options.site_column is not None
+    sites_are_given = "TCGA barcodes" not in cohort.sites_from
+
+    packed = []
+    rows: list[tuple[str, str | None, str | None, str | None, str | None]] = []
+    for slide, row in zip(slides, cohort.rows, strict=True):
+        record, bag = slide.record, Bag.from_tensors(slide.tensors())
+        bag = bag if options.exemplars else replace(bag, exemplars=None)
+        patient = row.patient and spellings.get(patient_key(row.patient), row.patient)
+        entry = Entry(
+            slide_id=alias("slide", record.slide_id),
+            n_tiles=record.n_tiles,
+            rows=len(bag.counts),
+            exemplar_rows=0 if bag.exemplars is None else len(bag.exemplars),
+            sha256=bag_checksum(bag),
+            label=row.label,
+            case_id=patient and alias("patient", patient),
+            site=row.site if keep_sites and sites_are_given else None,
+            encoder_saw=ENCODER_SAW in record.details,
+        )
+        packed.append((entry, bag))
+        rows.append((record.slide_id, patient, entry.slide_id, entry.case_id, None))
+    for cause in cohort.left_out.keys() & CAUSES:
+        rows += [(name, None, None, None, cause) for name in cohort.left_out[cause]]
 
     recipe = collection.recipe
-    if recipe.clustering and not exemplars:
+    if recipe.clustering and not options.exemplars:
         recipe = structs.replace(recipe, clustering=structs.replace(recipe.clustering, guide=None))
-    ordered = sorted(packed.values(), key=lambda pair: pair[0].slide_id)
+    packed.sort(key=lambda pair: pair[0].slide_id)
     index = Index(
-        site=site or pseudonym("site", ""),
+        site=options.site or pseudonym("site", ""),
+        key_id=REAL_IDS if options.keep_ids else pseudonym.key_id,
         recipe=recipe,
-        made_with=_made_with([member.record for member in sent]),
-        slides=[entry for entry, _ in ordered],
+        made_with=_made_with([slide.record for slide in slides]),
+        slides=[entry for entry, _ in packed],
     )
-    write_pack(out, index, [bag for _, bag in ordered])
-    lookup = key.with_name(f"{out.name}.lookup.csv")
-    _write_lookup(lookup, records, {name: entry for name, (entry, _) in packed.items()})
-    log.info(f"pack: {len(sent)} slides in {out}. Keep {key} and {lookup}, and send neither.")
-    return lookup
+    write_pack(out, index, [bag for _, bag in packed])
+    table = key.with_name(out.name + lookup.SUFFIX)
+    lookup.write_lookup(table, sorted(rows, key=lambda row: row[0]), index.site)
+    log.info(f"pack: {len(slides)} slides in {out}. Keep {key} and {table}, and send neither.")
+    return table
 
 
-def _entry(
-    member: Member, alias: Callable[[str, str], str], keep_site: bool, keep_exemplars: bool
-) -> tuple[Entry, Bag]:
-    try:
-        record, bag = member.record, Bag.from_tensors(member.load())
-    except SlideError as error:
-        raise Refused(str(error)) from error
-    bag = bag if keep_exemplars else replace(bag, exemplars=None)
-    entry = Entry(
-        slide_id=alias("slide", record.slide_id),
-        n_tiles=record.n_tiles,
-        rows=len(bag.counts),
-        exemplar_rows=0 if bag.exemplars is None else len(bag.exemplars),
-        sha256=bag_checksum(bag),
-        label=record.label,
-        case_id=record.case_id and alias("patient", record.case_id),
-        site=record.site if keep_site else None,
-        encoder_saw=ENCODER_SAW in record.details,
-    )
-    return entry, bag
+def pack_model(model: ModelFile, out: Path) -> None:
+    """Write the model alone, with no ids, paths or times."""
+    if out.is_dir() or (out.exists() and (not is_run(out) or _is_part_of_a_run(out))):
+        raise Refused(f"{out} exists and is not an earlier packed run. Choose another --out.")
+    model.without_patients().write(out)
+
+
+def _is_part_of_a_run(file: Path) -> bool:
+    folder = file.resolve().parent
+    return is_run(folder.parent) if folder.name == FOLDS else file.name == MODEL and is_run(folder)
+
+
+def _check_site_keeps_its_key(site: str, key: Path, out: Path) -> None:
+    """Catch a second key for one site here, and not weeks later where its packs meet."""
+    own = Pseudonyms(key).key_id if key.exists() else None
+    remedy = "A patient would get two pseudonyms. Pass the site's first key with --key FILE."
+    for other in out.parent.glob(f"*{out.suffix}"):
+        try:
+            index = read_index(other)
+        except (OSError, Refused):
+            continue
+        is_ours = spelling_key(index.site) == spelling_key(site)
+        if is_ours and index.key_id not in (own, None, REAL_IDS):
+            raise Refused(f"{other} is from the site {site}, and not from the key {key}. {remedy}")
+    if own is None:
+        beside = [folder for folder in key.parent.parent.glob("*/") if folder != key.parent]
+        for table in lookup.lookups_of_site(beside, site)[:1]:
+            log.warning(f"{table} shows that {site} has packed with another key before. {remedy}")
 
 
 def _made_with(records: Sequence[Record]) -> dict[str, list[str]]:
@@ -109,15 +145,3 @@ def _made_with(records: Sequence[Record]) -> dict[str, list[str]]:
         for name in MADE_WITH
         if (values := sorted({str(r.details[name]) for r in records if name in r.details}))
     }
-
-
-def _write_lookup(path: Path, records: Sequence[Record], sent: Mapping[str, Entry]) -> None:
-    rows = [
-        (r.slide_id, r.case_id, entry.slide_id, entry.case_id, None)
-        if (entry := sent.get(r.slide_id))
-        else (r.slide_id, r.case_id, None, None, r.message or r.status)
-        for r in records
-    ]
-    columns = ("slide_id", "case_id", "packed_slide_id", "packed_case_id", "left_out_because")
-    table = pl.DataFrame(rows, dict.fromkeys(columns, pl.String), orient="row")
-    write_csv(table, path, private=True)

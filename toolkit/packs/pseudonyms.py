@@ -32,6 +32,11 @@ class Pseudonyms:
                 "a backup: a new key would give every slide a new pseudonym."
             )
 
+    @property
+    def key_id(self) -> str:
+        """Tells keys apart, and reveals nothing of them."""
+        return self("key", "")
+
     def __call__(self, kind: str, name: str) -> str:
         code = hmac.digest(self._key, f"{kind}\0{name}".encode(), "sha256")
         return f"{kind}-{code[:10].hex()}"

@@ -1,70 +1,48 @@
 """The `cluster` step."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
 from formats.dataset import ASSIGNMENTS, DATA_FILES, Dataset
-from formats.errors import Refused
-from formats.recipe import Clustering, validate
+from formats.recipe import Recipe, validate
 from formats.records import Record
+from formats.tensors import Array
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.runner import WHOLE, Outcome, Summary, Task, dataset_jobs, run_batch
 from toolkit.batch.sharding import Shard
-from toolkit.paths import takes_paths
 from toolkit.prototypes.kmeans import make_bag, nearest_tiles
 
+#: From a slide's features, its exemplars' features and their tiles' numbers.
+PickExemplars = Callable[[Array], tuple[Array, Array]]
 
-@takes_paths
+
+def open_outputs(recipes: Mapping[Path, Recipe]) -> list[DatasetWriter]:
+    for recipe in recipes.values():
+        validate(recipe)
+    return [DatasetWriter(folder, "bags", recipe) for folder, recipe in recipes.items()]
+
+
 def cluster(
-    features: Path,
-    out: Path,
+    features: Dataset,
+    outputs: list[DatasetWriter],
     *,
-    k: int | Sequence[int] = 8,
-    normalize: bool = False,
-    seed: int = 0,
-    guide: Path | None = None,
-    assume_compatible: bool = False,
+    pick: PickExemplars | None = None,
     shard: Shard = WHOLE,
     workers: int | None = None,
 ) -> Summary:
-    """Reduce each slide's features to a bag of `k` prototypes.
-
-    Several values of `k` share one pass over the features, and go to `out/k4`, `out/k8`, ...
-    With `guide`, a run, each bag also gets the tiles that its model finds most telling, and the
-    features are normalised if the guide's were.
-    """
-    dataset = Dataset(features).require("features")
-    sizes = [k] if isinstance(k, int) else sorted(set(k))
-    if not sizes:
-        raise Refused("No k was given. Pass one, such as --k 8.")
-    common, upstream, picker = Clustering(normalize=normalize, seed=seed), dataset.recipe, None
-    if guide is not None:
-        from toolkit.models.mil.guide import Guide, read_guide  # imports torch
-
-        picker = Guide(read_guide(guide))
-        upstream = picker.fitting(upstream, features, assume_compatible=assume_compatible)
-        common = picker.guiding(common)
-    clusterings = [replace(common, k=size) for size in sizes]
-    recipes = [replace(upstream, clustering=clustering) for clustering in clusterings]
-    for recipe in recipes:
-        validate(recipe)
-    folders = [out] if len(sizes) == 1 else [out / f"k{size}" for size in sizes]
-    outputs = [DatasetWriter(f, "bags", r) for f, r in zip(folders, recipes, strict=True)]
-    if picker:
-        picker.leave_copies(folders)
+    """Reduce each slide's features to a bag for each of `outputs`, in one pass."""
+    clusterings = [clustering for output in outputs if (clustering := output.recipe.clustering)]
 
     def cluster_slide(record: Record, task: Task) -> Outcome:
-        tensors = dataset.tensors(record)
+        tensors = features.tensors(record)
         tiles = tensors["features"]
         local = {"coords": tensors["coords"]} if "coords" in tensors else {}
         exemplars = {}
-        if picker:
-            exemplars["exemplars"], local["exemplar_tiles"] = picker.pick(tiles)
+        if pick:
+            exemplars["exemplars"], local["exemplar_tiles"] = pick(tiles)
         for clustering, writer in zip(clusterings, task.writers, strict=True):
             bag, rows = make_bag(tiles, clustering)
             local |= {"assignments": rows, "nearest": nearest_tiles(tiles, bag, rows, clustering)}
@@ -72,12 +50,13 @@ def cluster(
             writer.write_tensors(ASSIGNMENTS, local, "assignments")
         return Outcome(record.n_tiles)
 
-    with threadpool_limits(1), picker.one_thread() if picker else nullcontext():
+    with threadpool_limits(1):
         return run_batch(
             "cluster",
-            dataset_jobs(dataset),
+            dataset_jobs(features),
             cluster_slide,
             outputs,
             concurrency=workers or cpu_count(),
             shard=shard,
+            inputs=[features.path],
         )

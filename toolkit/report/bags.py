@@ -11,7 +11,7 @@ from formats.errors import SlideError
 from formats.records import Record
 from formats.tensors import Array
 from toolkit.batch.isolation import Workers
-from toolkit.cohort.collection import Member
+from toolkit.cohort.collection import SlideEntry
 from toolkit.report.charts import Chart, Series
 from toolkit.report.colours import categories, category
 from toolkit.report.maps import paint, place
@@ -69,9 +69,9 @@ def _drawn(card: Card, dataset: Dataset, record: Record, tissue: Tissue, workers
     return Card(card.title, card.text, embedded(picture, 384), card.warning, strips)
 
 
-def t_sne(members: Sequence[Member], k: int) -> list[Section]:
+def t_sne(entries: Sequence[SlideEntry], k: int) -> list[Section]:
     """The prototypes of a seeded sample of slides, once by class and once by site."""
-    usable = [member for member in members if member.record.status == "ok"]
+    usable = [entry for entry in entries if entry.record.status == "ok"]
     chosen = np.random.default_rng(0).permutation(len(usable))[: max(MAX_POINTS // k, 1)]
     bags = []
     for at in sorted(chosen):

@@ -17,7 +17,7 @@ from formats.files import refuse_foreign, write_bytes
 from formats.records import Record, slide_key
 from formats.tensors import Array, Tensors
 from formats.version import tag
-from toolkit.cohort.collection import Member
+from toolkit.cohort.collection import SlideEntry
 from toolkit.report.colours import diverging
 from toolkit.report.maps import Placement, paint, place
 from toolkit.report.tissue import Tissue
@@ -54,17 +54,17 @@ class Painter:
         self._tissue = Tissue([path for path in datasets if is_dataset(path)])
         self._datasets: dict[Path, Dataset] = {}
 
-    def contributions(self, member: Member, tensors: Tensors, votes: Array) -> None:
+    def contributions(self, entry: SlideEntry, tensors: Tensors, votes: Array) -> None:
         """`votes` has a row for each tile, or for each prototype and then each exemplar."""
-        found = tensors if "features" in tensors else self._assignments(member)
+        found = tensors if "features" in tensors else self._assignments(entry)
         if "coords" not in found:
-            log.warning(f"{member.record.slide_id} has no tile positions, and so no heat map.")
+            log.warning(f"{entry.record.slide_id} has no tile positions, and so no heat map.")
             return
-        per_tile = votes if "features" in tensors else self._spread(member, tensors, found, votes)
+        per_tile = votes if "features" in tensors else self._spread(entry, tensors, found, votes)
         code = self._code(votes.sum(0))
         reach = max(float(np.abs(per_tile[:, code]).max()), 1e-12)
-        tiles = place(member.record, found["coords"])
-        self._write(member.record, tiles, per_tile, code, "contribution to", (-reach, reach))
+        tiles = place(entry.record, found["coords"])
+        self._write(entry.record, tiles, per_tile, code, "contribution to", (-reach, reach))
 
     def probabilities(self, record: Record, coords: Array, probabilities: Array) -> None:
         code = self._code(probabilities.mean(0))
@@ -74,16 +74,16 @@ class Painter:
         name = self._wanted.for_class
         return int(scores.argmax()) if name is None else self._classes.index(name)
 
-    def _assignments(self, member: Member) -> Tensors:
-        if not is_dataset(member.origin):
+    def _assignments(self, entry: SlideEntry) -> Tensors:
+        if not is_dataset(entry.origin):
             return {}
-        dataset = self._datasets.setdefault(member.origin, Dataset(member.origin))
-        return dataset.assignments(member.record)
+        dataset = self._datasets.setdefault(entry.origin, Dataset(entry.origin))
+        return dataset.assignments(entry.record)
 
-    def _spread(self, member: Member, bag: Tensors, found: Tensors, votes: Array) -> Array:
+    def _spread(self, entry: SlideEntry, bag: Tensors, found: Tensors, votes: Array) -> Array:
         """Each tile takes its prototype's vote, and an exemplar adds its own."""
-        stored = self._datasets[member.origin].bag(member.record).prototypes
-        # The model may have seen the bag folded: a small prototype is then part of its nearest.
+        stored = self._datasets[entry.origin].bag(entry.record).prototypes
+        # For the model, a small prototype may have been merged into its nearest.
         rows = np.array([((bag["prototypes"] - p) ** 2).sum(1).argmin() for p in stored])
         per_tile: Array = votes[rows[found["assignments"]]]
         if "exemplar_tiles" in found:

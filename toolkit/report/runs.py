@@ -1,4 +1,4 @@
-"""What a report shows of trained models. All figures are of held-out predictions."""
+"""What a report shows of trained models. All metrics are of held-out predictions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,13 +9,14 @@ import numpy as np
 import polars as pl
 
 from formats.errors import Refused
+from formats.model import ModelFile
+from formats.run import CURVES, PREDICTIONS, read_metrics, read_model, run_damage
 from formats.tensors import Array
-from toolkit.models import runs
 from toolkit.report.charts import Chart, Series
 from toolkit.report.page import Card, Section, Table, embedded
 from toolkit.tables.writing import read_csv
-from toolkit.tasks.metrics import FIGURES
-from toolkit.workflows.compare import compare
+from toolkit.tasks.classification import positive_class
+from toolkit.tasks.metrics import METRICS
 
 MISTAKES, CALIBRATION_BINS = 20, 10
 _CURVES = ("loss", "class_loss", "domain_loss", "val_loss", "val_accuracy")
@@ -26,7 +27,7 @@ _NAMES = {"auroc": "AUROC", "macro_f1": "macro-F1", "brier": "Brier score"}
 class Run:
     path: Path
     name: str
-    model: runs.ModelFile
+    model: ModelFile
     metrics: dict[str, Any]
     table: pl.DataFrame
     labels: Array
@@ -34,27 +35,26 @@ class Run:
 
 
 def read_run(path: Path, name: str) -> Run:
-    if damage := runs.verify_run(path):
+    if damage := run_damage(path):
         raise Refused(damage[0])
-    model, metrics = runs.read_model(path), runs.read_metrics(path)
-    table = read_csv(path / runs.PREDICTIONS)
-    classes = model.card.classes
+    model, metrics = read_model(path), read_metrics(path)
+    table = read_csv(path / PREDICTIONS)
+    classes = model.metadata.classes
     labels = np.array([classes.index(label) for label in table["label"]])
     probabilities = np.stack([table[f"p_{c}"].cast(float).to_numpy() for c in classes], axis=1)
     return Run(path, name, model, metrics, table, labels, probabilities)
 
 
-def side_by_side(every: Sequence[Run]) -> Section:
-    table = compare([run.path for run in every]).with_columns(
-        run=pl.Series([r.name for r in every])
-    )
+def side_by_side(every: Sequence[Run], comparison: pl.DataFrame) -> Section:
+    table = comparison.with_columns(run=pl.Series([run.name for run in every]))
     shown = table.drop("auroc_std", "macro_f1_std", "peak_gpu_memory_mb")
-    classes = dict.fromkeys(name for run in every for name in run.model.card.classes)
+    classes = dict.fromkeys(name for run in every for name in _roc_classes(run))
     charts = [
         _roc_chart(
-            f"ROC: {name}", [_roc(r, name, r.name) for r in every if name in r.model.card.classes]
+            f"ROC: {name}",
+            [_roc(run, name, run.name) for run in every if name in run.model.metadata.classes],
         )
-        for name in list(classes)[len(classes) == 2 :]
+        for name in classes
     ]
     return Section(
         "Side by side",
@@ -63,11 +63,11 @@ def side_by_side(every: Sequence[Run]) -> Section:
     )
 
 
-def run_sections(run: Run) -> list[Section]:
-    metrics, classes = run.metrics, run.model.card.classes
-    figures = [
-        [_name(name), *(metrics[name][key] for key in ("mean", "std")), _interval(metrics[name])]
-        for name in FIGURES
+def run_sections(run: Run, prompt: Array | None) -> list[Section]:
+    metrics, classes = run.metrics, run.model.metadata.classes
+    overall = [
+        [_name(name), metrics[name]["mean"], metrics[name]["std"] or None, _interval(metrics[name])]
+        for name in METRICS
     ]
     per_class = [
         [name, found["n"], *(found[key]["mean"] for key in ("auroc", "f1", "recall", "precision"))]
@@ -76,7 +76,7 @@ def run_sections(run: Run) -> list[Section]:
     confusion = np.array(metrics["confusion"])
     tables = [
         Table(
-            "Figures", ["", "mean", f"sd over {metrics['spread_over']}", "95 % interval"], figures
+            "Metrics", ["", "mean", f"sd over {metrics['spread_over']}", "95 % interval"], overall
         ),
         Table("Classes", ["class", "n", "AUROC", "F1", "recall", "precision"], per_class),
         Table(
@@ -89,13 +89,16 @@ def run_sections(run: Run) -> list[Section]:
             (confusion / confusion.sum(1, keepdims=True).clip(1e-9)).tolist(),
         ),
     ]
-    roc = _roc_chart("ROC, one class against the rest", [_roc(run, name, name) for name in classes])
-    text = f"{run.model.card.model}, {metrics['evaluation']}. Intervals resample patients."
+    roc = _roc_chart(
+        "ROC, one class against the rest", [_roc(run, n, n) for n in _roc_classes(run)]
+    )
+    text = f"{run.model.metadata.model}, {metrics['evaluation']}. Intervals resample patients."
     return [
         Section(run.name, text, tables=tables),
         Section("Curves", charts=[roc, _calibration(run), *_learning_curves(run)]),
         *_sites(metrics),
-        *_prompt(run),
+        *_prompt(prompt),
+        *_cohort(metrics),
         _mistakes(run),
     ]
 
@@ -104,8 +107,14 @@ def _name(key: str) -> str:
     return _NAMES.get(key, key.replace("_", " "))
 
 
-def _interval(figure: dict[str, Any]) -> object:
-    return "{:.3f} to {:.3f}".format(*figure["ci95"]) if figure["ci95"] else figure.get("reason")
+def _interval(metric: dict[str, Any]) -> object:
+    return "{:.3f} to {:.3f}".format(*metric["ci95"]) if metric["ci95"] else metric.get("reason")
+
+
+def _roc_classes(run: Run) -> Sequence[str]:
+    """Two classes have one curve, that of the positive class."""
+    counts = {name: found["n"] for name, found in run.metrics["classes"].items()}
+    return [positive_class(counts)] if len(counts) == 2 else list(counts)
 
 
 def _roc_chart(title: str, curves: Sequence[Series | None]) -> Chart:
@@ -116,7 +125,7 @@ def _roc_chart(title: str, curves: Sequence[Series | None]) -> Chart:
 def _roc(run: Run, name: str, legend: str) -> Series | None:
     from sklearn.metrics import roc_curve
 
-    code = run.model.card.classes.index(name)
+    code = run.model.metadata.classes.index(name)
     truth = run.labels == code
     if truth.all() or not truth.any():
         return None
@@ -134,7 +143,7 @@ def _calibration(run: Run) -> Chart:
 
 
 def _learning_curves(run: Run) -> list[Chart]:
-    curves = pl.read_csv((run.path / runs.CURVES).read_bytes(), infer_schema_length=None)
+    curves = pl.read_csv((run.path / CURVES).read_bytes(), infer_schema_length=None)
     charts = []
     for column in (name for name in _CURVES if name in curves.columns):
         known = curves.select(
@@ -160,12 +169,25 @@ def _sites(metrics: dict[str, Any]) -> list[Section]:
     return [Section("Sites", text, tables=[Table("", ["site", *map(_name, keys)], rows)])]
 
 
-def _prompt(run: Run) -> list[Section]:
-    if run.model.card.model != "movl" or "prompt.values" not in run.model.weights:
+def _cohort(metrics: dict[str, Any]) -> list[Section]:
+    if not (cohort := metrics.get("cohort")):
         return []
-    from toolkit.models.movl.adapted import prompt_picture
+    columns = [[file, *pair] for file, used in cohort["columns"].items() for pair in used.items()]
+    counts = metrics.get("n_left_out") or {c: len(ids) for c, ids in metrics["left_out"].items()}
+    left_out = [[_name(cause), count] for cause, count in counts.items() if count]
+    tables = [
+        Table("Classes", [cohort["target"] or "class", "n"], list(cohort["classes"].items())),
+        Table("Columns", ["table", "role", "column"], columns),
+        Table("Left out", ["cause", "n"], left_out),
+    ]
+    text = f"{cohort['n_patients']:,} patients at {len(cohort['sites']):,} known sites."
+    return [Section("The cohort", text, tables=[table for table in tables if table.rows])]
 
-    picture = embedded(prompt_picture(run.model), 512)
+
+def _prompt(prompt: Array | None) -> list[Section]:
+    if prompt is None:
+        return []
+    picture = embedded(prompt, 512)
     text = "What is added to each image, stretched to fill the colour range. Grey adds nothing."
     return [Section("The learned prompt", text, cards=[Card("Prompt", picture=picture)])]
 

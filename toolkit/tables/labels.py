@@ -1,24 +1,29 @@
-"""Read a label table and join it to slides."""
+"""Read a label table, and find the row of each slide or image."""
 
-import logging
-import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import polars as pl
 
-from formats.errors import Refused
+from formats.errors import Refused, listed
 from toolkit.batch.inputs import slide_id
-from toolkit.tables.columns import LabelOptions, read_roles
-from toolkit.tables.ids import SlideFinder, check_leading_zeros, listed, patient_in_id, tcga_patient
+from toolkit.tables import columns
+from toolkit.tables.ids import (
+    WHOLE_NUMBER,
+    SlideFinder,
+    check_leading_zeros,
+    find_pattern,
+    patient_key,
+    tcga_patient,
+)
+from toolkit.tables.options import LabelOptions, TableSource
+from toolkit.tables.reading import Table, read_table
 
-log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Label:
+@dataclass(frozen=True, slots=True)
+class LabelRow:
     """What is known about one slide or image."""
 
     label: str | None = None
@@ -28,143 +33,221 @@ class Label:
 
 
 @dataclass(frozen=True)
-class Labels:
-    """A label table joined to slides."""
+class Matches:
+    """A table's rows by the id that each describes, as the table spells them.
 
-    #: The slides that have a label, in the order in which they were given.
-    by_slide: dict[str, Label]
-    slides_without_label: list[str]
-    #: The table's slides, or its patients, that match none of the slides given.
-    labels_without_slide: list[str]
-
-
-def read_labels(
-    path: Path,
-    slide_ids: Sequence[str],
-    options: LabelOptions | None = None,
-    *,
-    to_id: Callable[[str], str] = slide_id,
-) -> Labels:
-    """Give each of `slide_ids` its label, patient and site from the table at `path`.
-
-    The table has a row per slide, or a row per patient. A slide's patient comes from
-    `options.patient_pattern`, the table, `options.slide_table` or its TCGA barcode. `to_id`
-    turns a file name in the table into an id. What stays unmatched is logged and returned.
+    `columns` has the header of each role that was read, and `labels` every label in the table.
+    `unused` are the table's slides or patients that match nothing. `also_patient` is a slide
+    table's word on the patient.
     """
-    options = options or LabelOptions()
-    table, extra = _read_tables(path, options)
-    find = SlideFinder(slide_ids, to_id)
-    by_patient = "slide" not in table.columns
-    rows = index_rows(
-        path, table, "patient" if by_patient else "slide", str if by_patient else find
-    )
-    known = {} if extra is None else index_rows(options.slide_table or path, extra, "slide", find)
 
-    by_slide: dict[str, Label] = {}
-    used: set[str] = set()
-    for slide in slide_ids:
-        about = known.get(slide, Label())
-        patient = about.patient or patient_in_id(slide, options.patient_pattern)
-        key = (patient or slide) if by_patient else slide
-        row = rows.get(key, Label())
-        used.add(key)
-        if label := options.label_map.get(row.label or "", row.label):
-            if row.patient and not (options.patient_pattern and patient):
-                # Some tables repeat the slide's whole barcode as its case.
-                patient = tcga_patient(row.patient) or row.patient
-            by_slide[slide] = Label(
-                label, patient, row.site or about.site, row.split or about.split
-            )
-
-    unlabelled = [slide for slide in slide_ids if slide not in by_slide]
-    unused = [key for key, row in rows.items() if key not in used and row.label]
-    check_leading_zeros(path, unlabelled, unused)
-    if not by_slide:
-        raise Refused(_nothing_matched(path, slide_ids, list(rows), by_patient=by_patient))
-    check_class_names((row.label or "" for row in by_slide.values()), str(path))
-    if unlabelled:
-        log.warning("%d slides have no label in %s: %s", len(unlabelled), path, listed(unlabelled))
-    if unused:
-        log.warning("%d labels in %s have no slide: %s", len(unused), path, listed(unused))
-    return Labels(by_slide, unlabelled, unused)
+    table: str
+    rows: dict[str, LabelRow]
+    columns: dict[str, str]
+    labels: set[str]
+    unused: list[str]
+    also_patient: dict[str, str] = field(default_factory=dict)
 
 
-def spelling_key(name: str) -> str:
-    """The same for names that differ only in case, spacing, letter width or a final full stop."""
-    return "".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+@dataclass(frozen=True)
+class LabelTable:
+    """`roles` has the columns in use under their roles' names, and `headers` their own names."""
 
+    table: Table
+    roles: pl.DataFrame
+    headers: dict[str, str]
+    patient_columns: Sequence[str] = ()
+    slide_table: "LabelTable | None" = None
+    patient_pattern: str | None = None
 
-def check_class_names(labels: Iterable[str], source: str) -> None:
-    """Refuse classes that differ only in how they were typed."""
-    spellings: defaultdict[str, set[str]] = defaultdict(set)
-    for label in set(labels):
-        spellings[spelling_key(label)].add(label)
-    for first, *others in map(sorted, spellings.values()):
-        if others:
-            raise Refused(
-                f"{source} spells one class in several ways: {first!r} and {others[0]!r}. "
-                f"Correct it, or pass --label-map '{others[0]}={first}'."
-            )
+    @classmethod
+    def read(cls, source: TableSource, options: LabelOptions) -> Self:
+        return cls.of(read_cells(source, options), options)
 
-
-def _read_tables(path: Path, options: LabelOptions) -> tuple[pl.DataFrame, pl.DataFrame | None]:
-    named = options.named_columns()
-    table, columns = read_roles(path, named, sheet=options.sheet)
-    extra = None
-    if options.slide_table is not None:
-        extra, extra_columns = read_roles(options.slide_table, named)
-        for role in ("slide", "patient"):
-            if role not in extra.columns:
-                raise Refused(_no_column(options.slide_table, role, named, extra_columns))
-        extra = extra.drop("label", strict=False)
-    elsewhere = [] if extra is None else extra.columns
-    for role in (*named, "label"):
-        if role not in table.columns and role not in elsewhere:
-            raise Refused(_no_column(path, role, named, columns))
-    if table.height and table["label"].is_null().all():
-        raise Refused(f"The label column of {path} is empty. Name another with --label-column.")
-    if not {"slide", "patient"} & set(table.columns):
-        raise Refused(_no_column(path, "slide", {}, columns))
-    return table, extra
-
-
-def _no_column(path: Path, role: str, named: Mapping[str, str], columns: str) -> str:
-    wanted = f"column {named[role]!r}" if role in named else f"{role} column that is known by name"
-    return (
-        f"{path} has no {wanted}. Its columns: {columns}. Name one with --{role}-column. "
-        "If the first row is data, number the columns: --slide-column 1 --label-column 2."
-    )
-
-
-def index_rows(
-    path: Path, table: pl.DataFrame, key: str, identify: Callable[[str], str]
-) -> dict[str, Label]:
-    """One record per slide or patient. Repeated rows must agree."""
-    rows: dict[str, Label] = {}
-    for cells in table.drop_nulls(key).iter_rows(named=True):
-        name = identify(cells[key])
-        seen = rows.get(name, Label())
-        given = {role: cell for role, cell in cells.items() if role != "slide" and cell}
-        for role, cell in given.items():
-            if getattr(seen, role) not in (None, cell):
+    @classmethod
+    def of(cls, table: Table, options: LabelOptions, *, needs_labels: bool = True) -> Self:
+        named = options.named_columns()
+        own, slides = cls._with_roles(table, named, labelled=needs_labels), None
+        if options.slide_table is not None:
+            cells = read_cells(options.slide_table, replace(options, sheet=None, label_column=None))
+            slides = cls._with_roles(cells, named, labelled=False)
+            slides.require(named, "slide", "patient")
+        elsewhere = slides.headers if slides else {}
+        own.require(named, *(role for role in named if role not in elsewhere and role != "label"))
+        if needs_labels:
+            own.require(named, "label")
+            if own.roles.height and own.roles["label"].is_null().all():
                 raise Refused(
-                    f"{path} gives the {key} {name} more than one {role}: "
-                    f"{getattr(seen, role)!r} and {cell!r}. Correct or remove one of the rows."
+                    f"The label column of {table.name} is empty. Name another with --label-column."
                 )
-        rows[name] = replace(seen, **given)
-    return rows
+        if "patient" not in own.headers:
+            own.require({}, "slide")
+        return replace(own, slide_table=slides, patient_pattern=options.patient_pattern)
+
+    @classmethod
+    def _with_roles(cls, table: Table, named: Mapping[str, str], *, labelled: bool) -> Self:
+        found, cells = columns.candidates(table, named), table.cells
+        chosen: dict[str, str] = {
+            role: found[role][0] for role in ("slide", "split") if role in found
+        }
+        if labelled and "label" in found:
+            chosen["label"] = columns.choose_label(table, found["label"])
+        roles = {
+            role: cells[key] if role == "slide" else cells[key].str.replace(WHOLE_NUMBER, "$1")
+            for role, key in chosen.items()
+        }
+        if "patient" in found:
+            chosen["patient"], roles["patient"] = columns.choose_patient(table, found["patient"])
+        sites = found.get("site", [])
+        if site := sites and (
+            sites[0] if "site" in named else columns.choose_site(table, sites, roles.get("patient"))
+        ):
+            chosen["site"], roles["site"] = site, columns.identifiers(cells[site])
+        headers = {role: table.headers[key] for role, key in chosen.items()}
+        return cls(table, pl.DataFrame(roles), headers, found.get("patient", ()))
+
+    def require(self, named: Mapping[str, str], *roles: str) -> None:
+        for role in roles:
+            if role not in self.headers:
+                name = named.get(role)
+                wanted = f"column {name!r}" if name else f"{role} column that is known by name"
+                raise Refused(
+                    f"{self.table.name} has no {wanted}. {self.table.describe_columns(name)} "
+                    f"Name one with --{role}-column. If the first row is data, number the "
+                    "columns: --slide-column 1 --label-column 2."
+                )
+
+    def match(
+        self,
+        ids: Sequence[str],
+        to_id: Callable[[str], str] = slide_id,
+        *,
+        slide_of: Mapping[str, str] | None = None,
+    ) -> Matches:
+        """The table has a row per slide, or per patient. `to_id` turns a file name into an id.
+
+        For the ids of tiles, `slide_of` gives each one's slide.
+        """
+        find, slides, slide_of = SlideFinder(ids, to_id), self.slide_table, slide_of or {}
+        about = {}
+        if slides:
+            find_slide = SlideFinder(list(set(slide_of.values()))) if slide_of else find
+            about = slides._index("slide", slides._slide_ids(find_slide))
+        if "slide" in self.headers:
+            names = keys = self._slide_ids(find)
+            key_of = dict(zip(ids, ids, strict=True))
+        else:
+            names, key_of = self._join_on_patients(ids, find)
+            keys = [name and patient_key(name) for name in names]
+        indexed = self._index("slide" if "slide" in self.headers else "patient", keys)
+
+        rows = {}
+        for name in ids:
+            if row := indexed.get(key_of[name]):
+                extra = about.get(slide_of.get(name, name), LabelRow())
+                patient, site = row.patient or extra.patient, row.site or extra.site
+                rows[name] = LabelRow(row.label, patient, site, row.split or extra.split)
+        used = set(key_of.values())
+        spelt = {key: name for key, name in zip(keys, names, strict=True) if key and name}
+        labelled = "label" in self.headers
+        unused = [
+            spelt[k] for k, r in indexed.items() if k not in used and (r.label or not labelled)
+        ]
+        check_leading_zeros(self.table.name, [name for name in ids if name not in rows], unused)
+        if not any(row.label or not labelled for row in rows.values()):
+            raise Refused(self._nothing_matched(ids, list(spelt.values())))
+        return Matches(
+            self.table.name,
+            rows,
+            (slides.headers if slides else {}) | self.headers,
+            {row.label for row in indexed.values() if row.label},
+            unused,
+            {name: row.patient for name, row in about.items() if row.patient},
+        )
+
+    def _slide_ids(self, find: SlideFinder) -> list[str | None]:
+        return [name and find(name) for name in self.roles["slide"]]
+
+    def _ids_in(self, column: str) -> list[str | None]:
+        return columns.identifiers(self.table.cells[column]).to_list()
+
+    def _join_on_patients(
+        self, ids: Sequence[str], find: SlideFinder
+    ) -> tuple[list[str | None], dict[str, str]]:
+        """The table's column to join on, and the key of each slide in it."""
+        choices, patients = self.patient_columns, {}
+        if slides := self.slide_table:
+            shared = [key for key in choices if key in slides.patient_columns]
+            # A case is finer than its patient, whose cases may have different labels.
+            choices = (
+                sorted(shared, key=lambda key: -self.table.cells[key].n_unique())[:1] or choices
+            )
+            cells = slides._ids_in(choices[0]) if shared else slides.roles["patient"].to_list()
+            pairs = zip(slides._slide_ids(find), cells, strict=True)
+            patients = {slide: patient for slide, patient in pairs if patient}
+        key_of = {
+            name: patient_key(
+                patients.get(name)
+                or find_pattern(self.patient_pattern, name)
+                or tcga_patient(name)
+                or name
+            )
+            for name in ids
+        }
+        wanted = set(key_of.values())
+
+        def matching(names: list[str | None]) -> int:
+            return len(wanted.intersection(patient_key(name) for name in names if name))
+
+        return max(map(self._ids_in, choices), key=matching), key_of
+
+    def _index(self, kind: str, keys: Sequence[str | None]) -> dict[str, LabelRow]:
+        """One row for each slide or patient. Repeated rows must agree."""
+        rows: dict[str, LabelRow] = {}
+        cells = (
+            self.roles[role].to_list() if role in self.roles.columns else [None] * len(keys)
+            for role in ("label", "patient", "site", "split")
+        )
+        for key, row in zip(keys, map(LabelRow, *cells), strict=True):
+            if key and (earlier := rows.setdefault(key, row)) is not row:
+                rows[key] = self._combine(f"{kind} {key}", earlier, row)
+        return rows
+
+    def _combine(self, subject: str, first: LabelRow, second: LabelRow) -> LabelRow:
+        cells = {}
+        for role in ("label", "patient", "site", "split"):
+            a, b = getattr(first, role), getattr(second, role)
+            same = patient_key if role in ("patient", "site") else str
+            if a and b and same(a) != same(b):
+                raise Refused(
+                    f"{self.table.name} gives the {subject} more than one {role}: {a!r} and {b!r}. "
+                    "Correct or remove one of the rows."
+                )
+            cells[role] = a or b
+        return LabelRow(**cells)
+
+    def _nothing_matched(self, ids: Sequence[str], names: Sequence[str]) -> str:
+        remedy = (
+            "Check the ids, and name the right columns with --slide-column and --label-column."
+            if "slide" in self.headers
+            else "It has a row per patient: give --slide-table or --patient-pattern to find each "
+            "slide's patient, or --slide-column if that column names slides."
+        )
+        return (
+            f"{self.table.name} labels none of the slides. It lists "
+            f"{listed(names, 3) or 'nothing'}; the slides are {listed(ids, 3)}. {remedy}"
+        )
 
 
-def _nothing_matched(
-    path: Path, slide_ids: Sequence[str], keys: Sequence[str], *, by_patient: bool
-) -> str:
-    remedy = (
-        "It has a row per patient: give --slide-table or --patient-pattern to find each slide's "
-        "patient, or --slide-column if that column names slides."
-        if by_patient
-        else "Check the ids, and name the right columns with --slide-column and --label-column."
-    )
-    return (
-        f"{path} labels none of the slides. It lists {listed(keys, 3) or 'nothing'}; "
-        f"the slides are {listed(slide_ids, 3)}. {remedy}"
+def read_cells(source: TableSource, options: LabelOptions, *also_expect: str) -> Table:
+    """A label table's cells, before any column has a role."""
+    named = options.named_columns()
+    is_file = isinstance(source, str | os.PathLike)
+    numbered = is_file and bool(named) and all(name.isdecimal() for name in named.values())
+    return read_table(
+        source,
+        expect=[*named.values(), *columns.ALL_KNOWN_NAMES, *also_expect],
+        required=None if numbered else named.get("label"),
+        sheet=options.sheet,
+        header=not numbered,
     )

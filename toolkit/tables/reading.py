@@ -1,29 +1,34 @@
-"""Read a table as people keep it (CSV, TSV, a workbook or parquet) into cells of text."""
+"""Read a table (CSV, TSV, a workbook, parquet or a data frame) into cells of text."""
 
 import csv
+import difflib
 import io
+import os
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from unicodedata import normalize
 
 import charset_normalizer
 import fastexcel
 import polars as pl
 
-from formats.errors import Refused
+from formats.errors import Refused, listed, require_exists
+from toolkit.tables.options import TableSource
 
 MAX_TABLE_BYTES = 256 * 2**20
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 SEPARATORS = ",\t;|"
 ROWS_TO_SNIFF = 200
 # What spreadsheets, R, pandas and the GDC write for "no value". "None" and "-" can be classes.
-MISSING = frozenset(
-    {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "--", "'--"}
-    | {"#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!"}
+BLANKS = frozenset(
+    {"", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "--", "'--"}
     | {"[Not Available]", "[Not Evaluated]", "[Not Applicable]", "[Unknown]"}
 )
+MISSING = BLANKS | {"#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!"}
 _PADDING = "\0 \t\r\n\u00a0\u200b\u202f\ufeff"
 
 Rows = list[list[str]]
@@ -34,43 +39,80 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
 
 
+@dataclass(frozen=True)
+class Table:
+    """Cells of text under their `column_key`. `headers` has each column's name as it was typed."""
+
+    name: str
+    cells: pl.DataFrame
+    headers: dict[str, str]
+
+    def describe_columns(self, wanted: str | None = None) -> str:
+        """For a message about a column that is not there."""
+        names = list(self.headers.values())
+        return _similar(wanted, names) + f"Its columns: {listed(names, 20)}."
+
+
 def read_table(
-    path: Path, *, expect: Collection[str] = (), sheet: str | None = None, header: bool = True
-) -> pl.DataFrame:
+    source: TableSource,
+    *,
+    expect: Collection[str] = (),
+    required: str | None = None,
+    sheet: str | None = None,
+    header: bool = True,
+    missing: Collection[str] = MISSING,
+) -> Table:
     """Read a table into text cells, null where a cell is blank or says "not available".
 
-    Columns are named by `column_key`, so "Slide ID" is `slide_id`. Title rows, blank rows and
-    padding are dropped. `expect` holds column names by which to recognise the header row and,
-    in a workbook, the sheet. With `header=False` the columns are "1", "2" and so on.
+    Title rows, blank rows and padding are dropped. `expect` holds column names by which to
+    recognise the header row and, in a workbook, the sheet, which has the column `required`.
+    With `header=False` the columns are "1", "2" and so on.
     """
     expected = {column_key(name) for name in expect}
-    rows = _read_rows(Path(path), expected, sheet)
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    name = str(path or "the data frame")
+    if sheet is not None and not (path and is_workbook(path)):
+        raise Refused(f"--sheet names a sheet of a workbook, and {name} is none. Leave it out.")
+    rows = _read_rows(path, expected, required, sheet) if path else _frame_rows(source)
     if not rows:
-        raise Refused(f"{path} holds no rows. Check that it is the right file.")
-    start = _header_row(rows, expected) if header else 0
-    names = _column_names(rows[start] if header else [], max(map(len, rows[start:])))
+        raise Refused(f"{name} holds no rows. Check that it is the right table.")
+    start = _header_row(rows, expected) if header and path else 0
+    typed = rows[start] if header else []
+    keys = _column_names(typed, max(map(len, rows[start:])))
     # Tables that were pasted together repeat their header.
-    body = [row for row in rows[start:] if not header or row != rows[start]]
+    body = [row for row in rows[start:] if row != typed]
     if header:
-        _check_cells_line_up(path, rows[start], body, expected)
+        _check_cells_line_up(name, typed, body, expected)
     cells = {
-        name: [row[at] if at < len(row) and row[at] not in MISSING else None for row in body]
-        for at, name in enumerate(names)
+        key: [row[at] if at < len(row) and row[at] not in missing else None for row in body]
+        for at, key in enumerate(keys)
     }
-    return pl.DataFrame(cells, schema=dict.fromkeys(names, pl.String))
+    headers = {key: (at < len(typed) and typed[at]) or key for at, key in enumerate(keys)}
+    return Table(name, pl.DataFrame(cells, schema=dict.fromkeys(keys, pl.String)), headers)
 
 
-def _read_rows(path: Path, expected: set[str], sheet: str | None) -> Rows:
+def is_workbook(path: Path) -> bool:
+    return path.suffix.lower() in WORKBOOK_SUFFIXES
+
+
+def _similar(wanted: str | None, names: Collection[str]) -> str:
+    by_key = {column_key(name): name for name in names}
+    close = difflib.get_close_matches(column_key(wanted or ""), by_key, 1)
+    return f"Did you mean {by_key[close[0]]!r}? " if close else ""
+
+
+def _read_rows(path: Path, expected: set[str], required: str | None, sheet: str | None) -> Rows:
+    require_exists(path)
     try:
         if path.stat().st_size > MAX_TABLE_BYTES:
             raise Refused(
                 f"{path} is larger than {MAX_TABLE_BYTES >> 20} MB, the limit for a table. "
                 "Keep only the rows and columns that you need."
             )
-        if path.suffix.lower() in WORKBOOK_SUFFIXES:
-            return _workbook_rows(path, expected, sheet)
+        if is_workbook(path):
+            return _workbook_rows(path, expected, required, sheet)
         if path.suffix.lower() in (".parquet", ".pq"):
-            return _parquet_rows(path)
+            return _frame_rows(pl.read_parquet(path.read_bytes()))
         return _text_rows(path, expected)
     except (OSError, csv.Error, fastexcel.FastExcelError, pl.exceptions.PolarsError) as error:
         cause = str(error).splitlines()[0]
@@ -84,8 +126,11 @@ def _tidy(rows: Sequence[Sequence[str | None]]) -> Rows:
     return [row for row in stripped if any(row)]
 
 
-def _parquet_rows(path: Path) -> Rows:
-    table = pl.read_parquet(path.read_bytes())
+def _frame_rows(table: Any) -> Rows:
+    if hasattr(table, "to_csv"):  # pandas, whose index counts as a column if it has a name
+        return _tidy(_split(table.to_csv(index=any(table.index.names)), ","))
+    if not isinstance(table, pl.DataFrame):
+        raise TypeError(f"A table is a path or a polars or pandas DataFrame, not {type(table)}.")
     flat = [name for name, dtype in table.schema.items() if not dtype.is_nested()]
     # pandas stores whole numbers as floats once a cell is missing: 1.0 is the class 1.
     text = table.select(flat).with_columns(
@@ -94,7 +139,7 @@ def _parquet_rows(path: Path) -> Rows:
     return _tidy([flat, *text.cast(pl.String).rows()])
 
 
-def _workbook_rows(path: Path, expected: set[str], sheet: str | None) -> Rows:
+def _workbook_rows(path: Path, expected: set[str], required: str | None, sheet: str | None) -> Rows:
     book = fastexcel.read_excel(path)
     if sheet is not None and sheet not in book.sheet_names:
         raise Refused(f"{path} has no sheet {sheet!r}. Its sheets: {', '.join(book.sheet_names)}.")
@@ -102,10 +147,19 @@ def _workbook_rows(path: Path, expected: set[str], sheet: str | None) -> Rows:
         name: _tidy(book.load_sheet(name, header_row=None, dtypes="string").to_polars().rows())
         for name in ([sheet] if sheet is not None else book.sheet_names)
     }
+    heads = {name: rows[:ROWS_TO_SNIFF] for name, rows in sheets.items() if rows}
+    if required is not None and len(heads) > 1:
+        cells = {name: {cell for row in head for cell in row} for name, head in heads.items()}
+        heads = {
+            n: h for n, h in heads.items() if column_key(required) in map(column_key, cells[n])
+        }
+        if not heads:
+            similar = _similar(required, sorted(set().union(*cells.values())))
+            raise Refused(
+                f"{path} has no column {required!r} in any sheet. {similar}Check --label-column."
+            )
     scores = {
-        name: max(_names_found(row, expected) for row in rows[:ROWS_TO_SNIFF])
-        for name, rows in sheets.items()
-        if rows
+        name: max(_names_found(row, expected) for row in head) for name, head in heads.items()
     }
     best = [name for name, score in scores.items() if score == max(scores.values())]
     if len(best) > 1:
@@ -173,7 +227,7 @@ def _column_names(header: Sequence[str], width: int) -> list[str]:
     return names
 
 
-def _check_cells_line_up(path: Path, header: list[str], body: Rows, expected: set[str]) -> None:
+def _check_cells_line_up(path: str, header: list[str], body: Rows, expected: set[str]) -> None:
     for name, count in Counter(map(column_key, header)).items():
         columns = [at for at, cell in enumerate(header) if column_key(cell) == name]
         cells = ({row[at] for at in columns if at < len(row)} for row in body)

@@ -4,26 +4,30 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from formats.errors import Refused
+from toolkit.tables.ids import SlideFinder, check_leading_zeros
+from toolkit.tables.reading import BLANKS, is_workbook, read_table
+
+_COLUMNS = ("slide_id", "mpp")
 
 
-def read_mpp_table(path: Path, slide_ids: Sequence[str]) -> dict[str, float]:
-    """Scales by slide id, from a table with the columns `slide_id` and `mpp`."""
-    from toolkit.tables.columns import read_roles
-    from toolkit.tables.ids import SlideFinder, check_leading_zeros
-
-    table, columns = read_roles(path, {"slide": "slide_id", "mpp": "mpp"})
-    if not {"slide", "mpp"} <= set(table.columns):
-        raise Refused(f"{path} has the columns {columns}. Name two `slide_id` and `mpp`.")
-    scales: dict[str, float] = {}
+def read_mpp_table(path: Path, slide_ids: Sequence[str]) -> dict[str, float | str]:
+    """Each listed slide's scale or, as text, why its cell gives none. A blank corrects nothing."""
+    table = read_table(path, expect=_COLUMNS, missing=BLANKS)
+    if not set(_COLUMNS) <= table.headers.keys():
+        raise Refused(f"{path} needs the columns `slide_id` and `mpp`. {table.describe_columns()}")
+    scales: dict[str, float | str] = {}
     find = SlideFinder(slide_ids)
-    for name, text in table.select("slide", "mpp").iter_rows():
-        if not name or not text:
+    for name, text in table.cells.select(_COLUMNS).drop_nulls("slide_id").iter_rows():
+        # A workbook's error cells, such as #REF!, are read as blanks.
+        if text is None and not is_workbook(path):
             continue
+        scale: float | str
         try:
-            mpp = float(text.replace(",", "."))  # no scale reaches a thousand
+            scale = float((text or "").replace(",", "."))  # no scale reaches a thousand
         except ValueError:
-            raise Refused(f"{path} gives {name} the mpp {text!r}. Write a plain number.") from None
-        if scales.setdefault(find(name), mpp) != mpp:
+            cell = f"the mpp {text!r}" if text else "a blank or an error as its mpp"
+            scale = f"{path.name} gives it {cell}. Write a plain number, or remove the row."
+        if scales.setdefault(find(name), scale) != scale:
             raise Refused(f"{path} gives {name} two different scales. Keep one.")
-    check_leading_zeros(path, slide_ids, scales)
+    check_leading_zeros(str(path), slide_ids, scales)
     return scales

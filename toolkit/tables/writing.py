@@ -1,14 +1,11 @@
-"""Tables of predictions, and CSV that stays text in a spreadsheet."""
+"""CSV that stays text in a spreadsheet."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 
 from formats.errors import Refused
 from formats.files import refuse_foreign, write_bytes
-from toolkit.tasks.metrics import Floats
 
 # A lone sign or a signed number is no formula, and "+" and "-1" are common classes.
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"
@@ -43,11 +40,3 @@ def check_writable(path: Path, columns: str = "status,predicted,p_") -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Refused(f"{path} cannot be written ({error.strerror}). Change --out.") from error
-
-
-def prediction_columns(classes: Sequence[str], probabilities: Floats) -> pl.DataFrame:
-    """`predicted` and one `p_<class>` column per class. A row of NaN gives empty cells."""
-    predicted = [None if np.isnan(row[0]) else classes[row.argmax()] for row in probabilities]
-    columns = {f"p_{name}": probabilities[:, code] for code, name in enumerate(classes)}
-    table = pl.DataFrame({"predicted": pl.Series(predicted, dtype=pl.String), **columns})
-    return table.fill_nan(None)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.cohort.folds import Indices, assign_folds, codes
-from toolkit.tasks.metrics import CLASS_FIGURES, FIGURES, Floats, Scorer, score
+from toolkit.tasks.metrics import CLASS_METRICS, METRICS, Floats, Scorer, score
 
 BOOTSTRAP_SAMPLES = 1000
 SITE_ALONE_FOLDS = 5
@@ -30,11 +30,11 @@ class HeldOut:
 
 
 def evaluate(held_out: HeldOut, *, pooled: bool = False, seed: int = 0) -> dict[str, Any]:
-    """The figures, overall, per fold, per class and per site. Undefined ones are None.
+    """The metrics, overall, per fold, per class and per site. Undefined ones are None.
 
-    A figure's `mean` and `std` are over the folds. With `pooled`, or where a fold lacks a class,
+    A metric's `mean` and `std` are over the folds. With `pooled`, or where a fold lacks a class,
     they are over the repeats, each scored on all its folds together. `pooled` and `ci95` are
-    always of that second kind.
+    always of that second kind. A single repeat has no spread, so its `std` is the bootstrap's.
     """
     scorer = Scorer(held_out.labels, held_out.probabilities)
     repeats = {int(r): (held_out.repeats == r) * 1.0 for r in np.unique(held_out.repeats)}
@@ -48,18 +48,19 @@ def evaluate(held_out: HeldOut, *, pooled: bool = False, seed: int = 0) -> dict[
     pooled = pooled or any(np.isnan(fold["auroc"]) for fold in folds)
     samples, class_samples = _bootstrap(held_out, seed)
 
+    spread_over = "folds" if not pooled else "repeats" if len(repeats) > 1 else "bootstrap"
     report: dict[str, Any] = {}
-    for name in FIGURES:
+    for name in METRICS:
         values = [part[name] for part in (whole if pooled else folds)]
         report[name] = {
             "mean": np.mean(values),
-            "std": np.std(values),
+            "std": _deviation(samples[name]) if spread_over == "bootstrap" else np.std(values),
             "pooled": np.mean([part[name] for part in whole]),
             "ci95": _interval(samples[name]),
         }
         if np.isnan(report[name]["mean"]):
             report[name] |= _reason(held_out, np.ones(len(held_out.labels)))
-    report["spread_over"] = "repeats" if pooled else "folds"
+    report["spread_over"] = spread_over
     report["folds"] = [
         fold | _reason(held_out, repeats[int(fold["repeat"])] * (held_out.folds == fold["fold"]))
         for fold in folds
@@ -103,7 +104,7 @@ def site_alone(
 
 
 def _bootstrap(held_out: HeldOut, seed: int) -> tuple[dict[str, Floats], dict[str, Floats]]:
-    """Figures for patients drawn with replacement. The draws take the repeats in turn."""
+    """Metrics for patients drawn with replacement. The draws take the repeats in turn."""
     rng = np.random.default_rng(seed)
     patients = np.unique(held_out.patients, return_inverse=True)[1]
     n_patients = patients.max() + 1
@@ -120,9 +121,14 @@ def _bootstrap(held_out: HeldOut, seed: int) -> tuple[dict[str, Floats], dict[st
         overall.append(scorer.overall(weights))
         per_class.append(scorer.per_class(weights))
     return (
-        {name: np.array([draw[name] for draw in overall]) for name in FIGURES},
-        {name: np.array([draw[name] for draw in per_class]) for name in CLASS_FIGURES},
+        {name: np.array([draw[name] for draw in overall]) for name in METRICS},
+        {name: np.array([draw[name] for draw in per_class]) for name in CLASS_METRICS},
     )
+
+
+def _deviation(samples: Floats) -> float:
+    defined = samples[~np.isnan(samples)]
+    return float(defined.std()) if len(defined) else np.nan
 
 
 def _interval(samples: Floats) -> list[float] | None:
@@ -137,13 +143,13 @@ def _per_class(
     report = {}
     for code, name in enumerate(held_out.classes):
         entry: dict[str, Any] = {"n": int(repeats[0][held_out.labels == code].sum())}
-        for figure in CLASS_FIGURES:
-            mean = np.mean([part[figure][code] for part in parts])
-            entry[figure] = {"mean": mean, "ci95": _interval(samples[figure][:, code])}
+        for metric in CLASS_METRICS:
+            mean = np.mean([part[metric][code] for part in parts])
+            entry[metric] = {"mean": mean, "ci95": _interval(samples[metric][:, code])}
             if np.isnan(mean):
                 never_called = {"reason": "This class was never predicted."}
-                entry[figure] |= (
-                    never_called if figure == "precision" else _reason(held_out, repeats[0])
+                entry[metric] |= (
+                    never_called if metric == "precision" else _reason(held_out, repeats[0])
                 )
         report[name] = entry
     return report
@@ -151,8 +157,8 @@ def _per_class(
 
 def _subset(held_out: HeldOut, scorer: Scorer, repeats: list[Floats]) -> dict[str, Any]:
     parts = [scorer.overall(rows) for rows in repeats]
-    figures = {name: np.mean([part[name] for part in parts]) for name in FIGURES}
-    return {"n": int(repeats[0].sum()), **figures, **_reason(held_out, repeats[0])}
+    metrics = {name: np.mean([part[name] for part in parts]) for name in METRICS}
+    return {"n": int(repeats[0].sum()), **metrics, **_reason(held_out, repeats[0])}
 
 
 def _reason(held_out: HeldOut, rows: Floats) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Figures of merit from class probabilities, in numpy so that a bootstrap takes no time."""
+"""Metrics from class probabilities, in numpy so that a bootstrap takes no time."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,12 +8,12 @@ from toolkit.cohort.folds import Indices
 Floats = NDArray[np.float64]
 
 CALIBRATION_BINS = 10
-FIGURES = ("auroc", "macro_f1", "accuracy", "balanced_accuracy", "calibration_error", "brier")
-CLASS_FIGURES = ("auroc", "f1", "recall", "precision")
+METRICS = ("auroc", "macro_f1", "accuracy", "balanced_accuracy", "calibration_error", "brier")
+CLASS_METRICS = ("auroc", "f1", "recall", "precision")
 
 
 class Scorer:
-    """Scores one set of predictions under any weighting of its rows. Undefined figures are NaN.
+    """Scores one set of predictions under any weighting of its rows. Undefined metrics are NaN.
 
     A weight of 0 leaves a row out, which gives a fold or a site. Counts give a bootstrap sample.
     """
@@ -28,6 +28,8 @@ class Scorer:
         self._bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
         self._overconfidence = confidence - (predicted == labels)
         self._squared_error = ((probabilities - self._members.T) ** 2).sum(axis=1)
+        if self._n_classes == 2:  # by convention, the error of one class's probability
+            self._squared_error /= 2
 
     def confusion(self, weights: Floats) -> Floats:
         """Rows are true classes, and columns predicted ones."""
@@ -51,7 +53,7 @@ class Scorer:
             }
 
     def overall(self, weights: Floats) -> dict[str, float]:
-        """Every one of FIGURES. A mean over classes is undefined unless all classes occur."""
+        """Every one of METRICS. A mean over classes is undefined unless all classes occur."""
         classes, total = self.per_class(weights), weights.sum()
         gaps = np.bincount(self._bins, weights * self._overconfidence)
         return {
@@ -72,5 +74,5 @@ def _auroc(ranks: Indices, positive: Floats, negative: Floats) -> float:
 
 
 def score(labels: Indices, probabilities: Floats) -> dict[str, float]:
-    """Every one of FIGURES for one set of predictions."""
+    """Every one of METRICS for one set of predictions."""
     return Scorer(labels, probabilities).overall(np.ones(len(labels)))

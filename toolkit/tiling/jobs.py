@@ -1,59 +1,116 @@
-"""From slides and options to the runner's jobs."""
+"""From slides and options to the runner's jobs, and whether an earlier result still holds."""
 
 import logging
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from formats.errors import Refused
-from formats.recipe import Recipe, Tiling, validate
+from formats.files import digest
+from formats.recipe import Tiling, validate
 from formats.records import Record
+from formats.writer import SlideWriter
 from toolkit.batch.inputs import size_on_disk
-from toolkit.batch.runner import Job, file_signature
-from toolkit.slides.discover import discover
+from toolkit.batch.runner import UNREACHABLE, Job, file_signature
+from toolkit.slides.discover import SlideFiles, discover
 from toolkit.slides.options import Reading
 from toolkit.slides.scale import check_slide_mpp
-from toolkit.tables.scales import read_mpp_table
 from toolkit.tiling.regions import find_regions
 from toolkit.tiling.request import Request
 
 log = logging.getLogger(__name__)
 
 
-def slide_jobs(inputs: Sequence[Path], tiling: Tiling, reading: Reading) -> list[Job[Request]]:
-    validate(Recipe(tiling=tiling))
+def slide_jobs(
+    inputs: Sequence[Path], out: Path, tiling: Tiling, reading: Reading
+) -> list[Job[Request]]:
+    validate(tiling)
     if tiling.overlap >= tiling.size:
         raise Refused(f"--overlap {tiling.overlap} must be less than the size, {tiling.size}.")
     check_slide_mpp(reading.slide_mpp)
     slides = discover(inputs)
     ids = [slide.slide_id for slide in slides]
-    scales = read_mpp_table(reading.mpp_table, ids) if reading.mpp_table else {}
-    outlines = find_regions(reading.regions) if reading.regions else {}
-    for given, source in ((scales, reading.mpp_table), (outlines, reading.regions)):
-        strangers = given.keys() - set(ids)
-        if source and len(strangers) == len(given):
-            raise Refused(f"{source} names none of the slides. Use their ids, such as {ids[0]}.")
-        if strangers:
-            log.warning(
-                f"{source} names {len(strangers)} slides not given, such as {min(strangers)}."
-            )
-    jobs = []
-    for slide in slides:
-        listed, regions = scales.get(slide.slide_id), outlines.get(slide.slide_id)
-        request = Request(slide, tiling, reading, listed, regions)
-        signature = file_signature(slide.files, listed, regions and regions.read_bytes())
-        jobs.append(
-            Job(
-                Record(slide_id=slide.slide_id),
-                request,
-                signature,
-                size_on_disk(slide.files),
-                still_valid=partial(_same_fallback, reading.slide_mpp),
-            )
+    scales: Mapping[str, float | str] = {}
+    outlines: Mapping[str, Path] = {}
+    if reading.mpp_table is not None:
+        from toolkit.tables.scales import read_mpp_table
+
+        scales = read_mpp_table(Path(reading.mpp_table), ids)
+        _check_names(Path(reading.mpp_table), scales.keys(), ids)
+    if reading.regions is not None:
+        outlines = find_regions(Path(reading.regions))
+        _check_names(Path(reading.regions), outlines.keys(), ids)
+    return [
+        _job(
+            slide,
+            tiling,
+            reading,
+            scales.get(name),
+            outlines.get(name),
+            SlideWriter(out, name).result(),
         )
-    return jobs
+        for name, slide in zip(ids, slides, strict=True)
+    ]
 
 
-def _same_fallback(slide_mpp: float | None, record: Record) -> bool:
-    """--slide-mpp matters only to the slides that used it."""
-    return record.details.get("mpp_source") != "option" or record.details["slide_mpp"] == slide_mpp
+def _check_names(source: Path, names: Collection[str], ids: Sequence[str]) -> None:
+    strangers = set(names) - set(ids)
+    if len(strangers) == len(names):
+        raise Refused(f"{source} names none of the slides. Use their ids, such as {ids[0]}.")
+    if strangers:
+        log.warning(f"{source} names {len(strangers)} slides not given, such as {min(strangers)}.")
+
+
+def _job(
+    slide: SlideFiles,
+    tiling: Tiling,
+    reading: Reading,
+    listed: float | str | None,
+    regions: Path | None,
+    earlier: Record | None,
+) -> Job[Request]:
+    """`listed` is the slide's scale in the table or, as text, what is wrong with that cell.
+
+    A signature has three words: for all of the input, for the input without its regions, and for
+    --slide-mpp. An option that is left out of a rerun never undoes what it did before.
+    """
+    made = earlier.details if earlier else {}
+    before = earlier.source.split() if earlier else []
+    problem = listed if isinstance(listed, str) else None
+    corrected_before = listed is None and made.get("mpp_source") == "table"
+    if corrected_before:
+        listed = float(made["slide_mpp"])
+    plain = file_signature(slide.files, listed, None)
+    whole = file_signature(slide.files, listed, regions.read_bytes()) if regions else plain
+    signature = f"{whole} {plain} {digest(reading.slide_mpp)}"
+
+    same_file = whole in before[:1] or plain in before[:2]
+    same_input = whole in before[:1]
+    if reading.regions is None and made.get("tissue_source") == "regions":
+        same_input = same_file
+        problem = "It was tiled within --regions before. Pass them again, or use another --out."
+        if len(before) == 1:  # a one-word signature cannot be checked without the regions
+            signature = UNREACHABLE
+    if corrected_before and not same_file:
+        problem = problem or (
+            "Its scale was corrected by --mpp-table before, and it has changed since. List its "
+            "scale in that table again."
+        )
+    same_scale = made.get("mpp_source") != "option" or reading.slide_mpp in (
+        None,
+        made["slide_mpp"],
+    )
+    # Results with a one-word signature come from a tissue detector that missed pale slides.
+    worth_retrying = earlier is not None and earlier.status == "empty" and len(before) == 1
+    if plain == UNREACHABLE:
+        signature, problem = UNREACHABLE, None
+    elif earlier and same_input and same_scale and not worth_retrying:
+        signature = earlier.source
+
+    if reading.slide_mpp is None and same_file and made.get("mpp_source") == "option":
+        reading = replace(reading, slide_mpp=float(made["slide_mpp"]))
+    scale = None if isinstance(listed, str) else listed
+    request = Request(slide, tiling, reading, scale, regions)
+    return Job(
+        Record(slide_id=slide.slide_id), request, signature, size_on_disk(slide.files), problem
+    )

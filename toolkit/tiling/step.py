@@ -9,7 +9,6 @@ from toolkit.batch.cpus import cpu_count
 from toolkit.batch.isolation import Workers
 from toolkit.batch.runner import WHOLE, Outcome, Summary, Task, run_batch
 from toolkit.batch.sharding import Shard
-from toolkit.paths import takes_paths
 from toolkit.slides.options import DEFAULT_READING, Reading
 from toolkit.tiling.cut import cut_to_shard
 from toolkit.tiling.jobs import slide_jobs
@@ -17,7 +16,6 @@ from toolkit.tiling.request import Request
 from toolkit.tiling.slide_job import SlideJob
 
 
-@takes_paths
 def tile(
     slides: Sequence[Path],
     out: Path,
@@ -29,7 +27,7 @@ def tile(
 ) -> Summary:
     """Find the tissue of slides (files or folders), and cut it into WebDataset shards."""
     tiling = tiling or Tiling()
-    jobs = slide_jobs(slides, tiling, reading)
+    jobs = slide_jobs(slides, out, tiling, reading)
     output = DatasetWriter(out, "tiles", Recipe(tiling=tiling))
     with Workers(workers or cpu_count(), warm=cut_to_shard) as pool:
 
@@ -45,5 +43,11 @@ def tile(
 
         # One slide more than workers: none of them waits while a slide's files are flushed.
         return run_batch(
-            "tile", jobs, tile_slide, [output], concurrency=pool.count + 1, shard=shard
+            "tile",
+            jobs,
+            tile_slide,
+            [output],
+            concurrency=pool.count + 1,
+            shard=shard,
+            inputs=slides,
         )

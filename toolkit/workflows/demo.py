@@ -5,13 +5,13 @@ from pathlib import Path
 
 from formats.errors import SlideError
 from formats.files import refuse_foreign, write_bytes
-from toolkit.cohort.study import Sources
-from toolkit.embedding.step import embed
-from toolkit.prototypes.step import cluster
-from toolkit.report.step import write_report
+from toolkit.paths import StrPath
 from toolkit.slides.synthetic import draw_slide, write_slide
-from toolkit.tiling.step import tile
+from toolkit.workflows.cluster import cluster
+from toolkit.workflows.embed import embed
 from toolkit.workflows.predict import predict
+from toolkit.workflows.report import write_report
+from toolkit.workflows.tile import tile
 from toolkit.workflows.train import train
 
 log = logging.getLogger(__name__)
@@ -19,8 +19,9 @@ log = logging.getLogger(__name__)
 PATIENTS, NEW_SLIDES, SIDE = 24, 4, 1344
 
 
-def run_demo(out: Path) -> None:
+def demo(out: StrPath) -> None:
     """Draw a synthetic cohort, train on it, and classify slides that the model has not seen."""
+    out = Path(out)
     refuse_foreign(out / "labels.csv", "\nsynthetic-00-", "table of the demo")
     log.info(f"demo: drawing {PATIENTS + NEW_SLIDES} synthetic slides in {out}")
     rows = ["slide_id,case_id,label,site"]
@@ -40,7 +41,7 @@ def run_demo(out: Path) -> None:
     ]
     if failures := [record for summary in summaries for record in summary.failures]:
         raise SlideError(f"The demo failed: {failures[0].message} Run `toolkit doctor`.")
-    metrics = train(Sources(inputs=[out / "bags"], labels=out / "labels.csv"), out / "run")
+    metrics = train(out / "bags", out / "run", labels=out / "labels.csv")
     predictions = predict(
         out / "run",
         [out / "new-slides"],

@@ -9,6 +9,7 @@ from typing import Literal
 from formats.errors import SlideError
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.isolation import Workers
+from toolkit.paths import StrPath
 from toolkit.slides.options import ReaderName
 
 _REINSTALL = 'Reinstall the toolkit: `pip install --force-reinstall ".[cucim]"`.'
@@ -26,8 +27,9 @@ class Finding:
         return f"{self.level:6}{self.subject:11}{self.text}"
 
 
-def examine(out: Path) -> list[Finding]:
-    writable = [_write_access("output", out), _write_access("TMPDIR", None)]
+def doctor(out: StrPath = ".") -> list[Finding]:
+    """Check the readers, GPU, CPU, weights, and write access to the folder `out`."""
+    writable = [_write_access("output", Path(out)), _write_access("TMPDIR", None)]
     readers = list(_readers()) if writable[1].level == "ok" else []
     return [*readers, *_hardware(), _weights(), *writable]
 

@@ -11,16 +11,16 @@ from formats.dataset import Dataset
 from formats.files import digest
 from formats.pack import Pack
 from formats.records import MADE_WITH
+from formats.run import is_run, read_header, read_metrics, read_model
 from formats.verify import verify as verify_data
-from toolkit.models.runs import describe_run, is_run, verify_run
-from toolkit.paths import takes_paths
+from toolkit.paths import StrPath
+from toolkit.tasks.registry import task_of
 
 
-@takes_paths
-def inspect(path: Path) -> dict[str, Any]:
+def inspect(path: StrPath) -> dict[str, Any]:
     """What a dataset, pack or run holds, as plain values."""
-    if is_run(path):
-        return describe_run(path)
+    if is_run(path := Path(path)):
+        return _describe_run(path)
     source = Pack(path).require_whole() if path.is_file() else Dataset(path)
     records, fingerprint = list(source.records.values()), source.recipe.fingerprint()
     statuses = Counter(record.status for record in records)
@@ -44,14 +44,27 @@ def inspect(path: Path) -> dict[str, Any]:
     }
 
 
-@takes_paths
-def verify(path: Path) -> list[str]:
+def verify(path: StrPath) -> list[str]:
     """A line for each piece of damage in a dataset, pack or run. Empty when it is whole."""
-    if is_run(path):
-        return verify_run(path)
-    if not path.is_file() and not (path / "records").exists():
+    path = Path(path)
+    if not is_run(path) and not path.is_file() and not (path / "records").exists():
         Dataset(path)  # says why this is no dataset
     return verify_data(path)
+
+
+def _describe_run(path: Path) -> dict[str, Any]:
+    about: dict[str, Any] = {"kind": "run" if path.is_dir() else "packed run"}
+    if path.is_dir():
+        header = read_header(path)
+        about["finished"] = bool(header.files)
+        if not header.files:
+            return about | {"settings": header.settings}
+    model = read_model(path)
+    if path.is_dir():
+        metrics = read_metrics(path)
+        shown = ("evaluation", *task_of(model.metadata).headline, "cohort")
+        about |= {name: metrics[name] for name in shown if name in metrics}
+    return {**about, **msgspec.to_builtins(model.metadata), "hash": model.hash[:16]}
 
 
 def _count(values: Iterable[object]) -> dict[str, int]:

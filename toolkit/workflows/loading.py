@@ -1,8 +1,6 @@
 """Bags in memory, for your own models."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,10 @@ import numpy as np
 from formats.errors import Refused
 from formats.tensors import Array
 from toolkit.cohort.collection import open_collection
-from toolkit.paths import takes_paths
+from toolkit.cohort.labelling import label_slides
+from toolkit.paths import Paths, as_paths
+from toolkit.tables.options import LabelOptions, TableSource
+from toolkit.workflows.keywords import takes_options, with_options
 
 
 @dataclass(frozen=True)
@@ -39,23 +40,27 @@ class Bags:
         }
 
 
-@takes_paths
+@takes_options(LabelOptions, but=("split_column",))
 def load_bags(
-    inputs: Sequence[Path], *, labels: Path | None = None, assume_compatible: bool = False
+    inputs: Paths,
+    *,
+    labels: TableSource | None = None,
+    assume_compatible: bool = False,
+    **options: Any,
 ) -> Bags:
     """Load the slides that have a bag, from bag datasets and packs, with any labels."""
-    collection = open_collection(inputs, assume_compatible=assume_compatible).labelled(labels)
+    collection = open_collection(as_paths(inputs), assume_compatible=assume_compatible)
     if (clustering := collection.recipe.clustering) is None:
-        raise Refused(f"{inputs[0]} holds features. Run `toolkit cluster` on it first.")
-    members = [member for member in collection.members if member.record.status == "ok"]
-    prototypes = np.zeros((len(members), clustering.k, collection.recipe.dim or 0), np.float32)
+        raise Refused(f"{inputs} holds features. Run `toolkit cluster` on it first.")
+    label_options = with_options(LabelOptions(), options)
+    cohort, entries = label_slides([(collection, labels)], label_options, unlabelled="keep")
+    cohort.log("load_bags")
+    prototypes = np.zeros((len(entries), clustering.k, collection.recipe.dim or 0), np.float32)
     counts = np.zeros(prototypes.shape[:2], np.int64)
-    for at, member in enumerate(members):
-        bag = member.load()
+    for at, entry in enumerate(entries):
+        bag = entry.tensors()
         rows = len(bag["counts"])
         prototypes[at, :rows], counts[at, :rows] = bag["prototypes"], bag["counts"]
-    records = [member.record for member in members]
-    classes = sorted({record.label for record in records if record.label})
-    codes = np.array([classes.index(r.label) if r.label else -1 for r in records], np.int64)
-    ids, cases = [r.slide_id for r in records], [r.case_id for r in records]
-    return Bags(ids, prototypes, counts, codes, classes, cases)
+    classes = list(cohort.summary.classes)
+    codes = np.array([classes.index(r.label) if r.label else -1 for r in cohort.rows], np.int64)
+    return Bags(cohort.ids, prototypes, counts, codes, classes, [r.patient for r in cohort.rows])

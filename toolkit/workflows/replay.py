@@ -3,15 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from formats.dataset import Dataset, is_dataset
 from formats.errors import Refused
+from formats.files import digest
+from formats.model import ModelFile
 from formats.pack import is_pack
-from formats.recipe import Recipe, join
-from toolkit.cohort.collection import Collection, open_collection
-from toolkit.slides.options import DEFAULT_READING, Reading
+from formats.recipe import Recipe, Tiling, join
+from toolkit.cohort.collection import Collection, combine, open_input
+from toolkit.slides.options import Reading
+
+if TYPE_CHECKING:
+    from toolkit.embedding.encoder import Encoder
 
 
 @dataclass(frozen=True)
@@ -23,73 +29,96 @@ class NewData:
 
     inputs: Sequence[Path]
     scratch: Path
-    reading: Reading = DEFAULT_READING
-    encoder: str | None = None
-    device: str = "auto"
-    assume_compatible: bool = False
+    reading: Reading
+    encoder: str | None
+    device: str
+    assume_compatible: bool
+
+    def embed(
+        self,
+        source: Sequence[Path],
+        out: Path,
+        encoder: "str | Encoder",
+        *,
+        exact: bool,
+        tiling: Tiling | None,
+        weights: str | None = None,
+    ) -> Dataset:
+        """The features of slides, which need `tiling`, or of tiles.
+
+        `out` may hold other calls' slides too, and those are no part of the result.
+        """
+        from toolkit.embedding import step
+
+        summary = step.embed(
+            source,
+            out,
+            encoder=encoder,
+            weights=weights,
+            precision="fp32" if exact else "auto",
+            tiling=tiling,
+            reading=self.reading if tiling else Reading(),
+            device=self.device,
+        )
+        return Dataset(out, only=[record.slide_id for record in summary.records])
 
 
-def replay(recipe: Recipe, new: NewData, guide: Path | None = None) -> Collection:
-    """Slides, tiles, features or bags as `recipe` would have made them, or a refusal.
+def replay(model: ModelFile, new: NewData) -> Collection:
+    """Slides, tiles, features or bags as the model's training data was made, or a refusal.
 
-    The result is bags if the recipe clusters, and features if not. `guide` is the run that holds
-    the recipe's guide, if it has one.
+    The result is bags if the model's recipe clusters, and features if not.
     """
+    recipe = model.metadata.recipe
     slides = [path for path in new.inputs if not is_dataset(path) and not is_pack(path)]
     sources = [[path] for path in new.inputs if path not in slides] + ([slides] if slides else [])
-    upstream = replace(recipe, clustering=None)
-
-    def check(wanted: Recipe, found: Recipe, name: object) -> None:
-        join({"the run": wanted, str(name): found}, assume_compatible=new.assume_compatible)
-
-    ready = []
+    parts = {"the run": Collection("bags" if recipe.clustering else "features", recipe, [])}
     for number, source in enumerate(sources):
-        path, work = source[0], new.scratch / str(number)
-        kind = "slides" if source is slides else "bags" if path.is_file() else Dataset(path).kind
-        if kind in ("slides", "tiles"):
-            if not recipe.embedding or not recipe.tiling:
-                raise Refused(
-                    f"The run was trained on imported features, so it cannot repeat how they were "
-                    f"made from {kind} such as {path}. Extract features with the same tool and "
-                    "settings, `toolkit import` them, and predict on that dataset."
-                )
-            if kind == "tiles":
-                check(Recipe(tiling=recipe.tiling), Dataset(path).recipe, path)
-            from toolkit.embedding.step import embed
+        made = _prepare(model, source, new, new.scratch / str(number), are_slides=source is slides)
+        parts[str(source[0])] = open_input(made)
+    return combine(parts, assume_compatible=new.assume_compatible)
 
-            embed(
-                source,
-                path := work / "features",
-                encoder=new.encoder or recipe.embedding.encoder,
-                weights=recipe.embedding.weights,
-                precision="fp32" if recipe.embedding.precision == "fp32" else "auto",
-                tiling=recipe.tiling if kind == "slides" else None,
-                reading=new.reading if kind == "slides" else DEFAULT_READING,
-                device=new.device,
-            )
-        if kind != "bags" and (clustering := recipe.clustering):
-            from toolkit.prototypes.step import cluster
 
-            check(upstream, Dataset(path).recipe, source[0])
-            features, path = path, work / "bags"
-            cluster(
-                features,
-                path,
-                k=clustering.k,
-                normalize=clustering.normalize,
-                seed=clustering.seed,
-                guide=guide if clustering.guide else None,
-                assume_compatible=new.assume_compatible,
-            )
-        elif kind == "bags" and not recipe.clustering:
+def _prepare(
+    model: ModelFile, source: Sequence[Path], new: NewData, work: Path, *, are_slides: bool
+) -> Path | Dataset:
+    recipe, path = model.metadata.recipe, source[0]
+    dataset = Dataset(path) if is_dataset(path) else None
+    kind = "slides" if are_slides else dataset.kind if dataset else "bags"
+
+    def check(wanted: Recipe, found: Recipe) -> None:
+        join({"the run": wanted, str(path): found}, assume_compatible=new.assume_compatible)
+
+    if kind == "bags":
+        if not recipe.clustering:
             raise Refused(f"The run needs every tile, and {path} holds bags. Give it features.")
-        ready.append(path)
+        return dataset or path
+    if dataset is None or kind == "tiles":
+        if not recipe.embedding or not recipe.tiling:
+            raise Refused(
+                f"The run was trained on imported features, so it cannot repeat how they were "
+                f"made from {kind} such as {path}. Extract features with the same tool and "
+                "settings, `toolkit import` them, and predict on that dataset."
+            )
+        if dataset:
+            check(Recipe(tiling=recipe.tiling), dataset.recipe)
+        from toolkit.workflows.embed import resolve_encoder
 
-    parts = {str(path): open_collection([path]) for path in ready}
-    members = [member for part in parts.values() for member in part.members]
-    joined = join(
-        {"the run": recipe} | {name: part.recipe for name, part in parts.items()},
-        assume_compatible=new.assume_compatible,
-    )
-    collection = Collection("bags" if recipe.clustering else "features", joined, members)
-    return collection.folded(recipe.clustering.min_tiles if recipe.clustering else 1)
+        dataset = new.embed(
+            source,
+            work / "features",
+            resolve_encoder(new.encoder or recipe.embedding.encoder),
+            exact=recipe.embedding.precision == "fp32",
+            tiling=recipe.tiling if are_slides else None,
+            weights=recipe.embedding.weights,
+        )
+    if not (clustering := recipe.clustering):
+        return dataset
+    from toolkit.workflows.cluster import cluster_dataset
+
+    check(replace(recipe, clustering=None), dataset.recipe)
+    guide = model.as_guide() if clustering.guide else None
+    unguided = replace(clustering, guide=None, min_tiles=1)
+    # Separate imports may take turns in one work folder, and cannot share a dataset.
+    bags = work / f"bags-{digest([dataset.recipe, clustering])[:8]}"
+    cluster_dataset(dataset, {bags: unguided}, guide, new.assume_compatible)
+    return Dataset(bags, only=dataset.records)

@@ -1,47 +1,58 @@
-"""The paper's sweep over k."""
+"""`sweep`: the paper's comparison of values of k."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
 from formats.errors import Refused
-from toolkit.cohort.folds import Protocol
-from toolkit.cohort.study import Sources, plan_study
+from formats.recipe import Clustering
+from toolkit.cohort.protocol import Protocol
+from toolkit.cohort.sources import Sources
+from toolkit.models.mil.heads import head_of
 from toolkit.models.mil.settings import Settings
-from toolkit.paths import takes_paths
-from toolkit.prototypes.step import cluster
-from toolkit.tables.writing import write_csv
-from toolkit.workflows.compare import compare
-from toolkit.workflows.train import default_clustering, train
+from toolkit.models.mil.study import plan_study
+from toolkit.paths import Paths, StrPath, as_paths
+from toolkit.tables.options import LabelOptions
+from toolkit.workflows.cluster import cluster
+from toolkit.workflows.compare import check_comparison_file, compare
+from toolkit.workflows.keywords import takes_options
+from toolkit.workflows.train import protocol_from, settings_from, sources_from, train
 
 PAPER_SWEEP = (1, 2, 4, 5, 6, 8, 10, 12, 16)
 
 
-@takes_paths
+@takes_options(Sources, LabelOptions, Protocol, Settings, but=("inputs", "network"))
 def sweep(
-    sources: Sources,
-    out: Path,
+    sources: Sources | Paths,
+    out: StrPath,
     *,
     k: Sequence[int] = PAPER_SWEEP,
+    preset: str = "default",
     settings: Settings | None = None,
     protocol: Protocol | None = None,
     device: str = "auto",
+    **options: Any,
 ) -> pl.DataFrame:
     """Cluster one feature dataset for every `k` in one pass, and train each on the same folds.
 
     Writes `bags/k8`, the run `k8` and so on under `out`, and their comparison to `sweep.csv`.
     """
-    settings, sizes = settings or Settings(), sorted(set(k))
-    if len(sources.inputs) != 1 or sources.test or len(sizes) < 2:
+    settings, protocol = (
+        settings_from(None, preset, settings, options),
+        protocol_from(protocol, options),
+    )
+    sources, sizes, out = sources_from(sources, options), sorted(set(k)), Path(out)
+    features = as_paths(sources.inputs)
+    if len(features) != 1 or sources.test or len(sizes) < 2:
         raise Refused("A sweep takes one feature dataset and at least two values of --k.")
-    plan_study(sources, protocol or Protocol())  # bad labels are refused before the clustering
-    normalize = default_clustering(settings).normalize
-    cluster(sources.inputs[0], out / "bags", k=sizes, normalize=normalize)
+    plan_study(sources, protocol)  # bad labels are refused before the clustering
+    check_comparison_file(out / "sweep.csv")
+    normalize = (head_of(settings).clustering or Clustering()).normalize
+    cluster(features[0], out / "bags", k=sizes, normalize=normalize)
     for size in sizes:
-        bags = replace(sources, inputs=[out / "bags" / f"k{size}"])
+        bags = replace(sources, inputs=out / "bags" / f"k{size}")
         train(bags, out / f"k{size}", settings=settings, protocol=protocol, device=device)
-    table = compare([out / f"k{size}" for size in sizes])
-    write_csv(table, out / "sweep.csv")
-    return table
+    return compare([out / f"k{size}" for size in sizes], out=out / "sweep.csv")

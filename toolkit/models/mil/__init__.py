@@ -1,1 +1,1 @@
-"""Slide models, by multiple-instance learning (MIL): ProtoMixer and its baselines."""
+"""Instances models, by multiple-instance learning (MIL): ProtoMixer and its baselines."""

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from toolkit.models.mil.batch import Batch, Slide
+from toolkit.models.mil.batch import Batch, Instances
 from toolkit.models.mil.settings import Settings
 
 NOISE_ROWS = 16_384
@@ -49,7 +49,7 @@ def drop_features(batch: Batch, share: float) -> Batch:
     return Batch(batch.vectors * masks, batch.counts, batch.member)
 
 
-def remix(slide: Slide, partner: Slide, chance: float) -> Slide:
+def remix(slide: Instances, partner: Instances, chance: float) -> Instances:
     """ReMix's interpolation (Yang et al. 2022), with a bag of the same class.
 
     With the given chance, a prototype adds a new one between itself and the partner's nearest.
@@ -58,4 +58,6 @@ def remix(slide: Slide, partner: Slide, chance: float) -> Slide:
     own = slide.vectors[chosen]
     nearest = partner.vectors[torch.cdist(own, partner.vectors).argmin(dim=1)]
     mixed = own.lerp(nearest, torch.rand_like(own[:, :1]))
-    return Slide(torch.cat([slide.vectors, mixed]), torch.cat([slide.counts, slide.counts[chosen]]))
+    return Instances(
+        torch.cat([slide.vectors, mixed]), torch.cat([slide.counts, slide.counts[chosen]])
+    )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from toolkit.models.mil.batch import Batch, Output, vote
+from toolkit.models.mil.batch import Batch, Output, Shape, vote
 from toolkit.models.mil.settings import Settings
 
 ATTENTION_WIDTH = 64
@@ -12,7 +12,7 @@ INSTANCES_PER_SIDE = 8
 
 
 def zeroed(layer: nn.Linear) -> nn.Linear:
-    """A layer that starts silent, so that what it learns is all that it adds."""
+    """Zero-initialise a layer, so that it adds only what it learns."""
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
@@ -35,9 +35,9 @@ class GatedAttention(nn.Module):
 class MeanLinear(nn.Module):
     """Logistic regression on the mean of a slide's tiles."""
 
-    def __init__(self, dim: int, n_classes: int) -> None:
+    def __init__(self, shape: Shape, settings: Settings) -> None:
         super().__init__()
-        self.head = zeroed(nn.Linear(dim, n_classes))
+        self.head = zeroed(nn.Linear(shape.dim, shape.outputs))
 
     def forward(self, batch: Batch) -> Output:
         return vote(batch, batch.shares, batch.vectors, self.head)
@@ -46,12 +46,12 @@ class MeanLinear(nn.Module):
 class AttentionMIL(nn.Module):
     """Gated attention over tiles or, as in ReMix, over prototypes without their counts."""
 
-    def __init__(self, dim: int, n_classes: int, settings: Settings) -> None:
+    def __init__(self, shape: Shape, settings: Settings) -> None:
         super().__init__()
-        self.embed = nn.Linear(dim, settings.width)
+        self.embed = nn.Linear(shape.dim, settings.width)
         self.attend = GatedAttention(settings.width)
-        self.head = zeroed(nn.Linear(settings.width, n_classes))
-        self.instance_head = nn.Linear(settings.width, n_classes)
+        self.head = zeroed(nn.Linear(settings.width, shape.outputs))
+        self.instance_head = nn.Linear(settings.width, shape.outputs)
 
     def forward(self, batch: Batch) -> Output:
         hidden = self.embed(batch.vectors).relu()

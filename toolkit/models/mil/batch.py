@@ -11,7 +11,7 @@ from torch import Tensor
 from formats.tensors import Tensors
 
 
-class Slide(NamedTuple):
+class Instances(NamedTuple):
     """A slide's vectors, and the tiles behind each. An exemplar has a count of 0."""
 
     vectors: Tensor
@@ -23,10 +23,10 @@ class Slide(NamedTuple):
         if "features" in tensors:
             features = torch.from_numpy(tensors["features"]).float()
             return cls(features, torch.ones(len(features)))
-        vectors, counts = torch.tensor(tensors["prototypes"]), torch.tensor(tensors["counts"])
+        vectors, counts = (torch.from_numpy(tensors[name]) for name in ("prototypes", "counts"))
         slide = cls(vectors, counts.float())
         if "exemplars" in tensors:
-            return slide.with_exemplars(torch.tensor(tensors["exemplars"]))
+            return slide.with_exemplars(torch.from_numpy(tensors["exemplars"]))
         return slide
 
     def with_exemplars(self, exemplars: Tensor) -> Self:
@@ -54,7 +54,7 @@ class Batch:
     member: Tensor
 
     @classmethod
-    def of(cls, slides: Sequence[Slide]) -> Self:
+    def of(cls, slides: Sequence[Instances]) -> Self:
         vectors, counts = (
             torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*slides, strict=True)
         )
@@ -77,8 +77,16 @@ class Batch:
         return torch.where(self.member, scores, -torch.inf).softmax(dim=1)
 
 
+class Shape(NamedTuple):
+    """A network takes up to `k` vectors of `dim` features, or any number if `k` is None."""
+
+    dim: int
+    k: int | None
+    outputs: int
+
+
 class Output(NamedTuple):
-    """`votes` (vectors × classes) sum, over a slide's vectors, to its `logits`."""
+    """`votes` (vectors × outputs) sum, over a slide's vectors, to its `logits`."""
 
     logits: Tensor
     votes: Tensor

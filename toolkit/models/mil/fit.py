@@ -11,22 +11,21 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from formats import tensors
 from formats.errors import Refused
 from formats.files import write_bytes
+from formats.model import ModelMetadata
 from formats.tensors import Array
+from toolkit.batch.memory import cache_budget
 from toolkit.batch.progress import SECONDS_BETWEEN_LINES
 from toolkit.cohort.folds import Indices
 from toolkit.models.mil.adversary import Adversary, reversal_strength
 from toolkit.models.mil.augment import augmented, remix
 from toolkit.models.mil.baselines import AttentionMIL
-from toolkit.models.mil.batch import Batch, Slide
-from toolkit.models.mil.calibration import fit_calibration
-from toolkit.models.mil.classifier import Classifier, batches
+from toolkit.models.mil.batch import Batch, Instances
 from toolkit.models.mil.optimiser import Optimiser
-from toolkit.models.runs import Card
+from toolkit.models.mil.slide_model import SlideModel, batches
 
 log = logging.getLogger(__name__)
 
@@ -34,32 +33,31 @@ CURVE_COLUMNS = ("class_loss", "domain_loss", "seconds")
 # A small cohort gets smaller batches, so that it still takes enough steps to learn.
 MIN_STEPS_PER_EPOCH = 12
 SECONDS_BETWEEN_CHECKPOINTS = 30.0
-MAX_HELD_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """`load(i)` gives slide `i`. `sites` and `labels` are numbers from 0."""
+    """`load(i)` gives slide `i`. `targets` are its task's, and `sites` numbers from 0."""
 
-    load: Callable[[int], Slide]
-    labels: Indices
+    load: Callable[[int], Instances]
+    targets: Array
     sites: Indices
 
 
 def fit(
-    card: Card,
+    metadata: ModelMetadata,
     data: TrainingSet,
     *,
     seed: Sequence[int],
     device: torch.device,
     checkpoint: Path | None = None,
-) -> tuple[Classifier, Array]:
+) -> tuple[SlideModel, Array]:
     """Train for a fixed number of epochs. Returns the model, and CURVE_COLUMNS for each epoch.
 
     A long training saves its state to `checkpoint`, and goes on from there if it was killed.
     """
     with _seeded([*seed, 0], device):
-        trainer = Trainer(card, data, device)
+        trainer = Trainer(metadata, data, device)
     epochs = trainer.settings.epochs
     curve = trainer.restore(checkpoint) if checkpoint and checkpoint.exists() else []
     saved = reported = time.monotonic()
@@ -69,7 +67,7 @@ def fit(
             losses = trainer.run_epoch(epoch)
         curve.append([*losses, time.perf_counter() - start])
         if not math.isfinite(sum(losses)):
-            raise ArithmeticError("Training diverged. Use a lower --learning-rate.")
+            raise Refused("Training diverged. Use a lower --learning-rate.")
         if time.monotonic() - reported >= SECONDS_BETWEEN_LINES:
             reported = time.monotonic()
             log.info(f"train: epoch {epoch + 1}/{epochs}, loss {losses[0]:.3f}")
@@ -90,44 +88,45 @@ def _seeded(seed: Sequence[int], device: torch.device) -> Iterator[None]:
 class Trainer:
     """A model in training, with its optimiser and, if it has one, its adversary."""
 
-    def __init__(self, card: Card, data: TrainingSet, device: torch.device) -> None:
-        self.classifier = Classifier(card)
-        self.settings = settings = self.classifier.settings
-        self._load, size, dim = data.load, len(data.labels), card.recipe.dim or 0
-        labels = torch.tensor(data.labels)
+    def __init__(self, metadata: ModelMetadata, data: TrainingSet, device: torch.device) -> None:
+        self.model = SlideModel(metadata)
+        self.settings = settings = self.model.settings
+        self._load, size, dim = data.load, len(data.targets), self.model.shape.dim
+        task = self.model.task
+        strata = torch.tensor(task.stratify(data.targets))
         sites = torch.tensor(data.sites).unique(return_inverse=True)[1]
         if settings.standardise:
             slides = map(data.load, range(size))
-            self.classifier.scaler.fit(slides, labels, sites, settings.site_damping)
+            self.model.scaler.fit(slides, strata, sites, settings.site_damping)
 
         domains = sites if settings.domain == "site" else torch.arange(size)
         self.adversary = None
         if settings.domain != "none":
-            narrow = settings.network in ("mixer", "abmil")
-            width = settings.width if narrow else dim
-            self.adversary = Adversary(width, len(domains.unique()), len(card.classes), settings)
-        self._trained = nn.ModuleList(filter(None, [self.classifier, self.adversary])).to(device)
+            width = self.model.network.get_parameter("head.weight").shape[1]
+            self.adversary = Adversary(width, len(domains.unique()), len(task.strata), settings)
+        self._trained = nn.ModuleList(filter(None, [self.model, self.adversary])).to(device)
 
-        weights = labels.bincount()[labels].float() ** -settings.class_balance
+        weights = strata.bincount()[strata].float() ** -settings.class_balance
         self._weights = (weights / weights.mean()).to(device)
-        self._labels, self._domains = labels.to(device), domains.to(device)
+        self._targets = torch.tensor(data.targets).to(device)
+        self._strata, self._domains = strata.to(device), domains.to(device)
         self._steps = max(math.ceil(size / settings.batch_size), min(size, MIN_STEPS_PER_EPOCH))
         steps = self._steps * settings.epochs
         self._optimiser = Optimiser(self._trained.parameters(), settings, steps=steps, dim=dim)
-        self._held: dict[int, Slide] = {}
-        self._held_bytes = 0
+        self._held: dict[int, Instances] = {}
+        room = cache_budget() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0] // 2
         for index in range(size):
-            if self._held_bytes > MAX_HELD_BYTES:
+            slide = self._slide(index)
+            if (room := room - slide.vectors.nbytes) < 0:
                 break
-            self._held[index] = self._slide(index)
-            self._held_bytes += self._held[index].vectors.nbytes
+            self._held[index] = slide
 
     def run_epoch(self, epoch: int) -> list[float]:
         """One pass over the slides. Returns the mean class and domain losses."""
         self._trained.train()
         strength = reversal_strength(epoch, self.settings.epochs, self.settings.alpha)
         totals = self._weights.new_zeros(2)
-        for step, chosen in enumerate(torch.randperm(len(self._labels)).tensor_split(self._steps)):
+        for step, chosen in enumerate(torch.randperm(len(self._targets)).tensor_split(self._steps)):
             remaining = chosen.to(totals.device)
             for batch in batches(map(self._drawn, chosen.tolist())):
                 here, remaining = remaining[: len(batch.member)], remaining[len(batch.member) :]
@@ -135,48 +134,47 @@ class Trainer:
                 (losses.sum() / len(chosen)).backward()
                 totals += losses.detach()
             self._optimiser.step(epoch * self._steps + step)
-        return (totals / len(self._labels)).tolist()
+        return (totals / len(self._targets)).tolist()
 
     @torch.no_grad()
-    def finished(self) -> Classifier:
+    def finished(self) -> SlideModel:
         """The model for prediction, calibrated on its training slides as they are."""
-        network = self.classifier.eval().network
+        network = self.model.eval().network
         if self.settings.calibrate:
-            slides = map(self._slide, range(len(self._labels)))
+            slides = map(self._slide, range(len(self._targets)))
             logits = torch.cat([network(batch).logits for batch in batches(slides)])
-            factor, offsets = fit_calibration(
-                logits.cpu().numpy(), self._labels.cpu().numpy(), self._weights.cpu().numpy()
+            factor, offsets = self.model.task.calibrate(
+                logits.cpu().numpy(), self._targets.cpu().numpy(), self._weights.cpu().numpy()
             )
             network.get_parameter("head.weight").mul_(factor)
             network.get_parameter("head.bias").mul_(factor).add_(logits.new_tensor(offsets))
-        return self.classifier
+        return self.model
 
-    def _slide(self, index: int) -> Slide:
+    def _slide(self, index: int) -> Instances:
         if index in self._held:
             return self._held[index]
         slide = self._load(index)
-        linear = self.settings.network == "linear"
-        return self.classifier.scaled(slide.averaged() if linear else slide)
+        return self.model.scaled(slide.averaged() if self.model.head.mean_only else slide)
 
-    def _drawn(self, index: int) -> Slide:
+    def _drawn(self, index: int) -> Instances:
         if not self.settings.remix:
             return self._slide(index)
-        peers = (self._labels == self._labels[index]).nonzero()[:, 0]
+        peers = (self._strata == self._strata[index]).nonzero()[:, 0]
         partner = int(peers[int(torch.randint(len(peers), ()))])
         return remix(self._slide(index), self._slide(partner), self.settings.remix)
 
     def _losses(self, batch: Batch, slides: Tensor, strength: float) -> Tensor:
-        settings, network, labels = self.settings, self.classifier.network, self._labels[slides]
+        settings, network, strata = self.settings, self.model.network, self._strata[slides]
         if settings.augment is not False:
             batch = augmented(batch, settings)
         output = network(batch)
-        losses = functional.cross_entropy(output.logits, labels, reduction="none")
+        losses = self.model.task.loss(output.logits, self._targets[slides])
         if settings.instance_loss and isinstance(network, AttentionMIL):
-            instance = network.instance_loss(batch, output, labels)
+            instance = network.instance_loss(batch, output, strata)
             losses = losses.lerp(instance, settings.instance_loss)
         domain_loss = losses.new_zeros(())
         if self.adversary is not None:
-            domain_loss = self.adversary(output.pooled, labels, self._domains[slides], strength)
+            domain_loss = self.adversary(output.pooled, strata, self._domains[slides], strength)
         return torch.stack([losses @ self._weights[slides], domain_loss.sum()])
 
     def _state(self) -> list[Tensor]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.models.mil.baselines import GatedAttention, zeroed
-from toolkit.models.mil.batch import Batch, Output, vote
+from toolkit.models.mil.batch import Batch, Output, Shape, vote
 from toolkit.models.mil.settings import Settings
 
 # Blocks start as the identity and leave it slowly. At full strength they memorise small cohorts.
@@ -38,12 +38,12 @@ class SetBlock(nn.Module):
 class SetMixer(nn.Module):
     """Mixer blocks, then attention pooling that starts from the prototypes' counts."""
 
-    def __init__(self, dim: int, n_classes: int, settings: Settings) -> None:
+    def __init__(self, shape: Shape, settings: Settings) -> None:
         super().__init__()
-        self.embed = nn.Linear(dim, settings.width)
+        self.embed = nn.Linear(shape.dim, settings.width)
         self.blocks = nn.ModuleList(SetBlock(settings) for _ in range(settings.blocks))
         self.attend = GatedAttention(settings.width)
-        self.head = zeroed(nn.Linear(settings.width, n_classes))
+        self.head = zeroed(nn.Linear(settings.width, shape.outputs))
 
     def forward(self, batch: Batch) -> Output:
         hidden = self.embed(batch.vectors).relu()

@@ -1,6 +1,6 @@
 """AdamW and SGD on torch's fused kernels.
 
-`torch.optim`'s classes import the compiler, which takes longer than training a fold.
+`torch.optim`'s classes import the compiler, which takes about as long as training a fold.
 """
 
 import math

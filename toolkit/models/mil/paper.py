@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from toolkit.models.mil.batch import Batch, Output
+from toolkit.models.mil.batch import Batch, Output, Shape
 from toolkit.models.mil.settings import Settings
 
 
@@ -35,12 +35,14 @@ class PaperBlock(nn.Module):
 class PaperMixer(nn.Module):
     """Mixes a k × N table, in the bag's stored order. Rows that a small slide lacks are zeros."""
 
-    def __init__(self, k: int, dim: int, n_classes: int, settings: Settings) -> None:
+    def __init__(self, shape: Shape, settings: Settings) -> None:
         super().__init__()
-        self.k = k
-        self.blocks = nn.Sequential(*(PaperBlock(k, dim, settings) for _ in range(settings.blocks)))
-        self.norm = nn.LayerNorm(dim)
-        self.head = nn.Linear(dim, n_classes)
+        self.k = shape.k or 0
+        self.blocks = nn.Sequential(
+            *(PaperBlock(self.k, shape.dim, settings) for _ in range(settings.blocks))
+        )
+        self.norm = nn.LayerNorm(shape.dim)
+        self.head = nn.Linear(shape.dim, shape.outputs)
 
     def forward(self, batch: Batch) -> Output:
         size = batch.member.sum(dim=1, keepdim=True)

@@ -1,7 +1,5 @@
 """A slide model's held-out predictions, metrics, learning curves and cost."""
 
-import resource
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,30 +9,31 @@ import polars as pl
 import torch
 
 from formats.files import write_json
+from formats.run import COST, CURVES, FOLDS, PREDICTIONS
 from formats.tensors import Array
-from toolkit.cohort.folds import Protocol
-from toolkit.cohort.study import Study
-from toolkit.models import runs
-from toolkit.tables.writing import prediction_columns, write_csv
-from toolkit.tasks.evaluation import HeldOut, evaluate
+from toolkit.cohort.protocol import Protocol
+from toolkit.models.cost import cost
+from toolkit.models.mil.study import SlideStudy
+from toolkit.tables.writing import write_csv
+from toolkit.tasks.evaluation import HeldOut
 
 
 def write_results(
     out: Path,
-    study: Study,
+    study: SlideStudy,
     protocol: Protocol,
-    probabilities: Sequence[Array],
+    predictions: Sequence[Array],
     device: torch.device,
 ) -> dict[str, Any]:
-    """Finish a run from each split's held-out probabilities, and return its metrics."""
-    cohort, splits = study.cohort, study.splits
+    """Write a run's tables from each split's held-out predictions, and return its metrics."""
+    cohort, splits, task = study.cohort, study.splits, study.task
     scored = np.concatenate([split.test for split in splits])
     sizes = [len(split.test) for split in splits]
     rows = [cohort.rows[at] for at in scored]
     held_out = HeldOut(
-        classes=cohort.classes,
-        labels=cohort.labels[scored],
-        probabilities=np.concatenate(probabilities),
+        classes=task.outputs,
+        labels=study.targets[scored],
+        probabilities=np.concatenate(predictions),
         patients=cohort.patients[scored],
         folds=np.repeat([split.fold for split in splits], sizes),
         repeats=np.repeat([split.repeat for split in splits], sizes),
@@ -42,7 +41,7 @@ def write_results(
     )
     table = pl.DataFrame(
         {
-            "slide_id": [cohort.slide_ids[at] for at in scored],
+            "slide_id": [cohort.ids[at] for at in scored],
             "case_id": [row.patient for row in rows],
             "site": pl.Series(held_out.sites, dtype=pl.String),
             "repeat": held_out.repeats,
@@ -50,34 +49,19 @@ def write_results(
             "label": [row.label for row in rows],
         }
     )
-    predicted = prediction_columns(cohort.classes, held_out.probabilities)
-    write_csv(table.hstack(predicted), out / runs.PREDICTIONS)
+    write_csv(table.hstack(task.columns(held_out.probabilities)), out / PREDICTIONS)
 
-    pieces = sorted((out / runs.FOLDS).glob("[!.]*.csv"))
+    pieces = sorted((out / FOLDS).glob("[!.]*.csv"))
     curves = pl.concat(pl.read_csv(piece.read_bytes()) for piece in pieces)
-    write_csv(curves, out / runs.CURVES)
-    write_json(out / runs.COST, cost(curves, [split.name for split in splits], device))
+    write_csv(curves, out / CURVES)
+    write_json(out / COST, cost(curves, [split.name for split in splits], device))
 
     pooled = protocol.split_by == "site" or not study.cross_validated
-    metrics = {
-        "evaluation": study.kind,
-        "n_slides": len(cohort.rows),
-        "n_patients": len(np.unique(cohort.patients)),
-        **evaluate(held_out, pooled=pooled, seed=protocol.seed),
-        "left_out": cohort.left_out,
-    }
-    runs.finish_run(out, metrics)
-    return runs.read_metrics(out)
-
-
-def cost(curves: pl.DataFrame, evaluated: list[str], device: torch.device) -> dict[str, object]:
-    """Kept apart from the metrics, which the same seed repeats byte for byte."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    on_gpu = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
     return {
-        "device": device.type,
-        "seconds_per_epoch": curves.filter(pl.col("model").is_in(evaluated))["seconds"].median(),
-        "training_seconds": curves["seconds"].sum(),
-        "peak_memory_mb": peak >> (20 if sys.platform == "darwin" else 10),
-        "peak_gpu_memory_mb": on_gpu and on_gpu >> 20,
+        "evaluation": study.evaluation,
+        "n_slides": len(cohort.ids),
+        "n_patients": cohort.summary.n_patients,
+        **task.evaluate(held_out, pooled=pooled, seed=protocol.seed),
+        "cohort": cohort.summary,
+        "left_out": cohort.left_out,
     }

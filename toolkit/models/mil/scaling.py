@@ -1,11 +1,11 @@
-"""Standardised features, with the directions in which hospitals differ turned down."""
+"""Standardise features, and shrink the directions in which hospitals differ (a batch effect)."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-from toolkit.models.mil.batch import Slide
+from toolkit.models.mil.batch import Instances
 
 SITE_DIRECTIONS = 64
 # A site's offset counts half when it rests on this many slides.
@@ -33,13 +33,15 @@ class Scaler(nn.Module):
             scaled.addmm_(scaled @ self.directions.T, self.directions, alpha=-1)
         return scaled
 
-    def fit(self, slides: Iterable[Slide], labels: Tensor, sites: Tensor, damping: float) -> None:
+    def fit(
+        self, slides: Iterable[Instances], labels: Tensor, sites: Tensor, damping: float
+    ) -> None:
         """Learn the map from training slides, each of which weighs the same."""
-        slide_means, within = [], torch.zeros_like(self.centre)
-        for slide in slides:
-            slide_means.append(mean := slide.mean())
-            within += Slide((slide.vectors - mean).square_(), slide.counts).mean()
-        means = torch.stack(slide_means)
+        # One block: small tensors kept between large temporary ones would fragment the heap.
+        means, within = torch.empty(len(labels), len(self.centre)), torch.zeros_like(self.centre)
+        for at, slide in enumerate(slides):
+            means[at] = slide.mean()
+            within += Instances((slide.vectors - means[at]).square_(), slide.counts).mean()
         spread = (within / len(means) + means.var(dim=0, correction=0)).sqrt()
         floor = MIN_RELATIVE_SPREAD * float(spread.mean())
         self.centre.copy_(means.mean(dim=0))
@@ -61,9 +63,13 @@ class Scaler(nn.Module):
 
 def _site_offsets(means: Tensor, labels: Tensor, sites: Tensor) -> Tensor:
     """How far each site lies from the others of its class, so that class differences stay."""
-    offsets, trust = [], []
-    for label, site in torch.stack([labels, sites], dim=1).unique(dim=0):
-        here = means[(labels == label) & (sites == site)]
-        offsets.append(here.mean(dim=0) - means[labels == label].mean(dim=0))
-        trust.append(len(here) / (len(here) + HALF_TRUSTED_SLIDES))
-    return torch.stack(offsets) * (torch.tensor(trust) / sum(trust)).sqrt()[:, None]
+    pairs, pair_of = torch.stack([labels, sites], dim=1).unique(dim=0, return_inverse=True)
+    offsets = _group_means(means, pair_of) - _group_means(means, labels)[pairs[:, 0]]
+    trust = pair_of.bincount() / (pair_of.bincount() + HALF_TRUSTED_SLIDES)
+    return offsets.mul_((trust / trust.sum()).sqrt()[:, None])
+
+
+def _group_means(values: Tensor, groups: Tensor) -> Tensor:
+    sizes = groups.bincount()
+    sums = values.new_zeros(len(sizes), values.shape[1]).index_add_(0, groups, values)
+    return sums / sizes.clamp(min=1)[:, None]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from formats.errors import Refused
+from formats.model import ModelFile
 from formats.recipe import Precision
 from formats.tensors import Array
 from toolkit.embedding.encoder import Encoder, Normalise
@@ -17,8 +18,7 @@ from toolkit.embedding.registry import LOCAL, load_encoder
 from toolkit.models.movl.probe import Probe, blank_probe
 from toolkit.models.movl.prompt import Prompt, build_prompt
 from toolkit.models.movl.seen import saw
-from toolkit.models.movl.settings import ADAPTED, MovlSettings
-from toolkit.models.runs import ModelFile, is_run, read_model
+from toolkit.models.movl.settings import MOVL, MovlSettings
 
 
 @dataclass(frozen=True)
@@ -45,19 +45,18 @@ class Adapted:
         change = f"{settings.prompt} {settings.prompt_size}" if self.prompt else "full"
         return replace(
             self.backbone,
-            name=ADAPTED,
+            name=MOVL,
             architecture=f"{self.backbone.architecture}, adapted by MoVL ({change})",
             prompt=self.prompt and _PromptedPixels(self.backbone, self.prompt),
             saw=partial(saw, self.model),
         )
 
 
-def load_adapted(run: Path, backbone: str | None = None) -> Adapted:
+def load_adapted(model: ModelFile, run: Path, backbone: str | None = None) -> Adapted:
     """`backbone` says where the run's backbone is now. Its weights must have the same hash."""
-    model = read_model(run)
-    card, base = model.card, model.card.recipe.embedding
-    if card.model != "movl" or base is None:
-        raise Refused(f"{run} is a {card.model} run. Give the --out of `toolkit train movl`.")
+    metadata, base = model.metadata, model.metadata.recipe.embedding
+    if metadata.model != MOVL or base is None:
+        raise Refused(f"{run} is a {metadata.model} run. Give the --out of `toolkit train movl`.")
     remedy = f"Name it: `predict --encoder BACKBONE`, or `embed --encoder {run}@BACKBONE`."
     if backbone is None and base.encoder == LOCAL:
         raise Refused(f"The backbone of {run} came from a local folder. {remedy}")
@@ -68,7 +67,7 @@ def load_adapted(run: Path, backbone: str | None = None) -> Adapted:
             f"{backbone or base.encoder} has {encoder.weights:.12} or prepares images in another "
             f"way. The original backbone is needed. {remedy}"
         )
-    settings = msgspec.convert(card.settings, MovlSettings)
+    settings = msgspec.convert(metadata.settings, MovlSettings)
     if settings.strategy == "full":
         module, head = copy.deepcopy((encoder.module, encoder.head))
         own = list(module.state_dict().values())
@@ -76,16 +75,19 @@ def load_adapted(run: Path, backbone: str | None = None) -> Adapted:
         for part, values in zip(own, tuned, strict=True):
             part.copy_(values.view_as(part))
         encoder = replace(encoder, module=module, head=head)
-    prompt, probe = build_prompt(settings, encoder.size), blank_probe(base.dim, len(card.classes))
+    prompt, probe = (
+        build_prompt(settings, encoder.size),
+        blank_probe(base.dim, len(metadata.classes)),
+    )
     _restore(probe, model, "probe.")
     if prompt:
         _restore(prompt, model, "prompt.")
-    return Adapted(model, settings, encoder, prompt, probe, int(card.settings["white"]))
+    return Adapted(model, settings, encoder, prompt, probe, int(metadata.settings["white"]))
 
 
 def prompt_picture(model: ModelFile) -> Array:
     """The learned prompt as RGB around grey. It needs no backbone."""
-    recipe, settings = model.card.recipe, msgspec.convert(model.card.settings, MovlSettings)
+    recipe, settings = model.metadata.recipe, msgspec.convert(model.metadata.settings, MovlSettings)
     assert recipe.embedding
     height, width = map(int, recipe.embedding.preprocessing.split()[0].split("x"))
     prompt = Prompt(settings.prompt, settings.prompt_size, (height, width))
@@ -93,16 +95,6 @@ def prompt_picture(model: ModelFile) -> Array:
     reach = prompt.values.abs().quantile(0.99).clamp(min=1e-12)
     shades = 128 + 127 * (prompt.pattern()[0] / reach).clamp(-1, 1)
     return shades.permute(1, 2, 0).to(torch.uint8).contiguous().numpy()
-
-
-def run_as_encoder(name: str) -> Encoder | None:
-    """The encoder that `RUN` or `RUN@BACKBONE` stands for, if `name` is one of those."""
-    for run, backbone in ((name, ""), name.partition("@")[::2]):
-        if is_run(Path(run)):
-            return load_adapted(Path(run), backbone or None).encoder()
-    if name == ADAPTED:
-        raise Refused("The encoder was adapted by MoVL. Say where that run is, with --encoder.")
-    return None
 
 
 def _restore(module: nn.Module, model: ModelFile, prefix: str) -> None:

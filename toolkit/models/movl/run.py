@@ -4,70 +4,74 @@ import logging
 import shutil
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from msgspec.structs import asdict, replace
 from torch import nn
 
-from formats.errors import Refused
 from formats.files import atomic, digest
+from formats.run import FOLDS, MODEL
+from formats.run_writer import RunWriter
 from formats.tensors import Array
 from toolkit.batch.devices import choose_device
 from toolkit.batch.progress import SECONDS_BETWEEN_LINES
 from toolkit.embedding.encoder import Encoder
 from toolkit.embedding.registry import load_encoder
-from toolkit.models import runs
 from toolkit.models.movl.backbone import Backbone
-from toolkit.models.movl.data.study import Study
+from toolkit.models.movl.data.study import ImageStudy
 from toolkit.models.movl.fit import Fit
 from toolkit.models.movl.learner import Examples, Learner
 from toolkit.models.movl.probe import Probe, blank_probe, check_matchable, matched_probe, text_probe
 from toolkit.models.movl.prompt import build_prompt
 from toolkit.models.movl.rates import default_learning_rate
 from toolkit.models.movl.results import model_file, write_results
-from toolkit.models.movl.settings import ADAPTED, BATCH_SIZE, MovlSettings
+from toolkit.models.movl.settings import BATCH_SIZE, MOVL, MovlSettings
 
 log = logging.getLogger(__name__)
 
 CHECKPOINT = "checkpoint.safetensors"
-# `start_run` lets new settings take over a folder that has no checkpoint yet, so features are named
-# after what they were computed from.
 PLAIN_FEATURES = "plain-{}.npy"
 
 
-def run_study(study: Study, out: Path, settings: MovlSettings, device: str) -> None:
+def run_study(study: ImageStudy, out: Path, settings: MovlSettings, device: str) -> None:
     chosen_device, encoder = choose_device(device), load_encoder(settings.backbone)
     settings = _resolved(settings, encoder, study)
     _check(settings, encoder, study)
-    identity = {"model": "movl", **asdict(settings), "weights": encoder.weights, **study.digests()}
-    runs.start_run(out, identity)
-    if not runs.verify_run(out):
-        log.info(f"train: {out} is already finished")
-        return
+    identity = {"model": MOVL, **asdict(settings), "weights": encoder.weights, **study.digests()}
+    run = RunWriter(out, identity, defaults=asdict(MovlSettings()))
+    run.write(lambda: _train(study, out, settings, encoder, chosen_device, digest(identity)))
 
-    work, tuned = out / runs.FOLDS, settings.strategy == "full"
+
+def _train(
+    study: ImageStudy,
+    out: Path,
+    settings: MovlSettings,
+    encoder: Encoder,
+    device: torch.device,
+    identity: str,
+) -> dict[str, Any]:
+    work, tuned = out / FOLDS, settings.strategy == "full"
     train, val, test = (study.rows(part) for part in ("train", "val", "test"))
-    with Backbone(encoder, chosen_device, settings.precision, tuned=tuned) as runner:
+    with Backbone(encoder, device, settings.precision, tuned=tuned) as runner:
         log.info(
             f"train: {settings.strategy} on {encoder.name}, in {runner.precision} on "
-            f"{chosen_device.type}. {len(train):,} training, {len(val):,} validation and "
-            f"{len(test):,} test images ({study.kind})."
+            f"{device.type}. {len(train):,} training, {len(val):,} validation and "
+            f"{len(test):,} test images ({study.evaluation})."
         )
-        plain = _plain_features(
-            runner, study, settings, work / PLAIN_FEATURES.format(digest(identity))
-        )
+        plain = _plain_features(runner, study, settings, work / PLAIN_FEATURES.format(identity))
         data = Examples(study.read, study.labels, plain)
         learner = Learner(runner, _first_probe(runner, study, data, settings), settings)
         history = Fit(learner, data, train, val, work / CHECKPOINT).run()
         probabilities = learner.probabilities(settings.phases[-1][0], data, test)
-    model_file(learner, study).write(out / runs.MODEL)
-    metrics = write_results(out, study, history, probabilities, settings.seed, chosen_device)
+    model_file(learner, study).write(out / MODEL)
+    metrics = write_results(out, study, history, probabilities, settings.seed, device)
     shutil.rmtree(work, ignore_errors=True)
-    runs.finish_run(out, metrics)
+    return metrics
 
 
-def _resolved(settings: MovlSettings, encoder: Encoder, study: Study) -> MovlSettings:
+def _resolved(settings: MovlSettings, encoder: Encoder, study: ImageStudy) -> MovlSettings:
     """With the defaults that depend on the backbone and the data, and with no path."""
     return replace(
         settings,
@@ -77,16 +81,14 @@ def _resolved(settings: MovlSettings, encoder: Encoder, study: Study) -> MovlSet
     )
 
 
-def _check(settings: MovlSettings, encoder: Encoder, study: Study) -> None:
-    if encoder.name == ADAPTED:
-        raise Refused("--backbone is itself a MoVL run. Give the backbone that it was made from.")
+def _check(settings: MovlSettings, encoder: Encoder, study: ImageStudy) -> None:
     build_prompt(settings, encoder.size)
     if settings.strategy == "vp":
-        check_matchable(encoder, study.classes, settings.class_text)
+        check_matchable(encoder, study.task.classes, settings.class_text)
 
 
 def _plain_features(
-    runner: Backbone, study: Study, settings: MovlSettings, path: Path
+    runner: Backbone, study: ImageStudy, settings: MovlSettings, path: Path
 ) -> Array | None:
     """Features without the prompt, computed once for the rows that need them and kept on disk."""
     strategy = settings.strategy
@@ -113,12 +115,14 @@ def _plain_features(
 
 
 @torch.no_grad()
-def _first_probe(runner: Backbone, study: Study, data: Examples, settings: MovlSettings) -> Probe:
-    encoder, count = runner.encoder, len(study.classes)
+def _first_probe(
+    runner: Backbone, study: ImageStudy, data: Examples, settings: MovlSettings
+) -> Probe:
+    encoder, count = runner.encoder, len(study.task.classes)
     if settings.strategy != "vp":
         return blank_probe(runner.dim, count)
     if encoder.text:
-        return text_probe(encoder, study.classes, settings.class_text)
+        return text_probe(encoder, study.task.classes, settings.class_text)
     assert isinstance(encoder.head, nn.Linear)
     training = data.plain_chunks(study.rows("train"))
     return matched_probe(encoder.head, settings.matching, training, count, settings.seed)

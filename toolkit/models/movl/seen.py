@@ -1,31 +1,31 @@
-"""Marks by which a MoVL run recognises the slides whose labels it saw."""
+"""How a MoVL run recognises the slides whose labels it saw. It has no features to go by."""
 
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
+from formats.dataset import OVERLAY
 from formats.files import sha256
-from formats.records import Record
-from toolkit.models.marks import patient_mark, seen_slides
-from toolkit.models.runs import ModelFile
-from toolkit.tables.ids import tcga_patient
+from formats.model import ModelFile
+from toolkit.cohort.fingerprints import Fingerprint
+from toolkit.cohort.seen import saw_patient, saw_slides
 
-_OVERVIEW = "overlay.jpg"
-
-
-def picture_marks(slide: Record) -> set[int]:
-    """From the slide's overview, which holds no id and is the same under any name and tiling."""
-    return {_mark(file.sha256) for file in slide.files if file.name == _OVERVIEW}
+_SIDE = 16
 
 
-def name_marks(name: str) -> set[str]:
-    return {patient_mark(key) for key in (name, tcga_patient(name)) if key}
+def overview_fingerprint(folder: Path) -> Fingerprint | None:
+    """From a slide's overview, which is the same under any name, reader and tiling."""
+    if not (path := folder / OVERLAY).is_file():
+        return None
+    with Image.open(path) as overlay:
+        colours = np.asarray(overlay.convert("RGB").resize((_SIDE, _SIDE), Image.Resampling.BOX))
+    # Ratios of colours do not change where the overlay dims what is not tissue.
+    logs = np.log1p(colours.astype(np.float64))
+    return Fingerprint.of_vector(0, np.diff(logs).ravel(), int(sha256(path)[:14], 16))
 
 
 def saw(model: ModelFile, slide_id: str, folder: Path) -> bool:
     """Whether the run learnt from this slide or its patient, or chose its epoch on them."""
-    picture = folder / _OVERVIEW
-    by_picture = picture.is_file() and _mark(sha256(picture)) in seen_slides(model)
-    return by_picture or not name_marks(slide_id).isdisjoint(model.patients)
-
-
-def _mark(checksum: str) -> int:
-    return int(checksum[:14], 16)
+    fingerprint = overview_fingerprint(folder)
+    return saw_patient(model, slide_id) or bool(fingerprint and saw_slides(model, [fingerprint])[0])

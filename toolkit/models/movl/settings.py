@@ -1,4 +1,4 @@
-"""What a MoVL run can be asked for. The defaults are the published ones."""
+"""What a MoVL run can be asked for. The defaults are the published ones, but for `full`'s rate."""
 
 from typing import Annotated, Literal
 
@@ -13,12 +13,12 @@ Init = Literal["blank", "random"]
 Loss = Literal["joint", "ce"]
 Matching = Literal["frequency", "random"]
 
-ADAPTED = "movl"  # what datasets call a run that served as their encoder: paths must not travel
+MOVL = "movl"  # also what datasets call a run that served as their encoder: paths must not travel
 BATCH_SIZE, CAMELYON17_BATCH_SIZE = 128, 256
 
 
 class MovlSettings(Struct, frozen=True, kw_only=True):
-    """`learning_rate` and `batch_size` default to the paper's for the backbone and the data.
+    """`learning_rate` and `batch_size` default to values for the backbone and the data.
 
     `matching` and `class_text` serve `vp`: the first on an ImageNet classifier, the second on CLIP.
     """

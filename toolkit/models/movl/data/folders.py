@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from formats.errors import Refused
+from formats.errors import Refused, listed
 from toolkit.batch.inputs import find_files
 from toolkit.cohort.folds import SPLIT_NAMES
+from toolkit.cohort.samples import Sample
 from toolkit.models.movl.data import tables
 from toolkit.models.movl.data.images import Images
 from toolkit.models.movl.data.pixels import IMAGE_SUFFIXES, decode
 from toolkit.models.movl.settings import CAMELYON17_BATCH_SIZE
-from toolkit.tables.columns import LabelOptions
-from toolkit.tables.ids import listed, patient_in_id
-from toolkit.tables.labels import Label, read_labels
+from toolkit.tables.labels import LabelRow
+from toolkit.tables.options import LabelOptions, TableSource
 from toolkit.tables.reading import column_key
 
 _ARCHIVE_LITTER = "__MACOSX"
@@ -29,35 +29,40 @@ def image_ids(files: Sequence[Path], names: Sequence[str]) -> list[str]:
     return stems if len(set(stems)) == len(stems) else list(names)
 
 
-def open_folder(folder: Path, table: Path | None, options: LabelOptions) -> Images:
+def open_folder(folder: Path, labels: TableSource | None, options: LabelOptions) -> Images:
     files = find_images(folder)
     paths = [file.relative_to(folder.absolute()) for file in files]
     ids = image_ids(files, [path.as_posix() for path in paths])
-    images = Images(ids=ids, rows=[], read=lambda at: decode(files[at]))
-    if table is None and tables.is_camelyon17(folder / tables.WILDS_TABLE, options):
-        table = folder / tables.WILDS_TABLE
-    if table is not None and tables.is_camelyon17(table, options):
-        rows = tables.camelyon17_rows(table, ids, options)
-        return replace(images, rows=rows, batch_size=CAMELYON17_BATCH_SIZE)
+    images = Images(samples=[], read=lambda at: decode(files[at]))
+    beside = folder / tables.WILDS_TABLE
+    source = beside if labels is None and beside.is_file() else labels
+    table = None if source is None else tables.read_image_table(source, options)
+    if table and tables.is_camelyon17(table):
+        matches = tables.match_camelyon17(table, ids, options)
+        samples = [Sample(id=name) for name in ids]
+        return replace(images, samples=samples, matches=matches, batch_size=CAMELYON17_BATCH_SIZE)
 
-    splits = _split_folders(folder, paths)
-    if table is not None:
-        found = read_labels(table, ids, tables.with_split(table, options), to_id=_without_suffix)
-        rows = [found.by_slide.get(name, Label()) for name in ids]
-        pairs = zip(rows, splits, strict=True)
-        return replace(images, rows=[replace(row, split=row.split or own) for row, own in pairs])
-    rows = []
-    for path, split in zip(paths, splits, strict=True):
-        name = next((part for part in path.parts[:-1] if column_key(part) not in SPLIT_NAMES), "")
-        patient = patient_in_id(path.as_posix(), options.patient_pattern)
-        patient = patient or patient_in_id(path.name, options.patient_pattern)
-        rows.append(Label(options.label_map.get(name, name), patient, split=split))
-    if not any(row.label for row in rows):
+    samples = [
+        Sample(
+            id=name,
+            carried=LabelRow(_class_folder(path) if labels is None else None, split=split),
+            names=(path.as_posix(), path.name) if labels is None else (name, path.as_posix()),
+        )
+        for name, path, split in zip(ids, paths, _split_folders(folder, paths), strict=True)
+    ]
+    if table and labels is not None:
+        matches = tables.with_roles(table, options).match(ids, _without_suffix)
+        return replace(images, samples=samples, matches=matches)
+    if not any(sample.carried.label for sample in samples):
         raise Refused(
             f"{folder} has no folder for each class. Sort the images into such folders, or give "
             "a table with --labels."
         )
-    return replace(images, rows=rows)
+    return replace(images, samples=samples)
+
+
+def _class_folder(path: Path) -> str | None:
+    return next((part for part in path.parts[:-1] if column_key(part) not in SPLIT_NAMES), None)
 
 
 def _split_folders(folder: Path, paths: Sequence[Path]) -> list[str | None]:

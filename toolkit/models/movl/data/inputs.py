@@ -9,6 +9,7 @@ import tifffile
 from formats.dataset import is_dataset
 from formats.errors import Refused
 from toolkit.batch.inputs import SLIDE_SUFFIXES
+from toolkit.cohort.samples import Sample
 from toolkit.models.movl.data.folders import find_images, image_ids
 from toolkit.models.movl.data.images import Images
 from toolkit.models.movl.data.npz import open_npz
@@ -17,20 +18,20 @@ from toolkit.slides.options import Reading
 
 
 @dataclass(frozen=True)
-class Inputs:
+class SortedInputs:
     images: list[Images]
     datasets: list[Path]
     slides: list[Path]
 
 
-def sort_inputs(inputs: Sequence[Path], reading: Reading, scratch: Path) -> Inputs:
+def sort_inputs(inputs: Sequence[Path], reading: Reading, scratch: Path) -> SortedInputs:
     """A scale, from --slide-mpp or --mpp-table, makes a slide of any picture that can be one."""
     datasets = [path for path in inputs if is_dataset(path)]
     archives = [path for path in inputs if path.suffix.lower() == ".npz" and path.is_file()]
     if archives and len(inputs) > 1:
         raise Refused(f"The images of {archives[0]} have only numbers for names. Give it alone.")
     if archives:
-        return Inputs([open_npz(archives[0], scratch, labelled=False)], [], [])
+        return SortedInputs([open_npz(archives[0], scratch, labelled=False)], [], [])
 
     suffixes = tuple(dict.fromkeys(IMAGE_SUFFIXES + SLIDE_SUFFIXES))
     names = {
@@ -47,8 +48,8 @@ def sort_inputs(inputs: Sequence[Path], reading: Reading, scratch: Path) -> Inpu
     ids = image_ids(files, [names[file].as_posix() for file in files])
     if len(set(ids)) < len(ids):
         ids = [file.as_posix() for file in files]
-    images = Images(ids=ids, rows=[], read=lambda at: decode(files[at]))
-    return Inputs([images] if files else [], datasets, list(slides))
+    images = Images(samples=[Sample(id=name) for name in ids], read=lambda at: decode(files[at]))
+    return SortedInputs([images] if files else [], datasets, list(slides))
 
 
 def _is_slide(path: Path, *, has_scale: bool) -> bool:

@@ -10,17 +10,17 @@ import numpy as np
 
 from formats.errors import Refused
 from formats.tensors import Array
+from toolkit.cohort.samples import Sample
 from toolkit.models.movl.data.images import Images
 from toolkit.models.movl.data.pixels import as_rgb
-from toolkit.tables.labels import Label
+from toolkit.tables.labels import LabelRow
 
 SPLITS = ("train", "val", "test")
 
 
 def open_npz(path: Path, scratch: Path, *, labelled: bool = True) -> Images:
     """Images are named `train_0`, `train_1` and so on, and classes by their numbers."""
-    ids: list[str] = []
-    rows: list[Label] = []
+    samples: list[Sample] = []
     parts: list[Array] = []
     try:
         with zipfile.ZipFile(path) as archive:
@@ -31,12 +31,14 @@ def open_npz(path: Path, scratch: Path, *, labelled: bool = True) -> Images:
                     if labelled:
                         labels = _mapped(archive, f"{split}_labels", scratch)
                     _check(path, split, images, labels)
-                    ids += [f"{split}_{number}" for number in range(len(images))]
-                    rows += [Label(str(int(label)), split=split) for label in labels.ravel()]
+                    samples += [
+                        Sample(id=f"{split}_{at}", carried=LabelRow(str(int(label)), split=split))
+                        for at, label in enumerate(labels.ravel())
+                    ]
                     parts.append(images)
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError) as error:
         raise Refused(f"{path} is not a whole MedMNIST file ({error}). Copy it again.") from error
-    if not ids:
+    if not samples:
         raise Refused(f"{path} has no train_images. Name its arrays as MedMNIST does.")
     starts = np.cumsum([0, *map(len, parts)])
 
@@ -44,7 +46,7 @@ def open_npz(path: Path, scratch: Path, *, labelled: bool = True) -> Images:
         part = int(np.searchsorted(starts, at, side="right")) - 1
         return as_rgb(np.asarray(parts[part][at - starts[part]]))
 
-    return Images(ids=ids, rows=rows, read=read)
+    return Images(samples=samples, read=read)
 
 
 def _mapped(archive: zipfile.ZipFile, name: str, scratch: Path) -> Array:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from formats.errors import Refused
+from formats.errors import Refused, listed
 from formats.tensors import Array
+from toolkit.cohort.cohort import Cohort
 from toolkit.cohort.folds import SPLIT_NAMES, Indices, assign_folds, codes
-from toolkit.models.movl.data.images import Images
+from toolkit.cohort.patients import linked
 from toolkit.models.movl.data.tables import UNUSED
-from toolkit.tables.ids import listed
-from toolkit.tables.labels import spelling_key
+from toolkit.tables.ids import spelling_key
 from toolkit.tables.reading import column_key
 
 log = logging.getLogger(__name__)
@@ -19,107 +19,79 @@ log = logging.getLogger(__name__)
 TEST_FOLDS, VALIDATION_FOLDS = 5, 8  # 7 : 1 : 2
 
 
-def linked(*keys: Sequence[str | None]) -> Indices:
-    """Number the groups of images that share any of these keys, directly or through others."""
-    parent = list(range(len(keys[0])))
-
-    def root(at: int) -> int:
-        while parent[at] != at:
-            parent[at] = at = parent[parent[at]]
-        return at
-
-    for names in keys:
-        first: dict[str, int] = {}
-        for at, name in enumerate(names):
-            if name is not None:
-                parent[root(at)] = root(first.setdefault(name, at))
-    return np.array([root(at) for at in range(len(parent))], np.int64)
-
-
-def people(images: Images) -> tuple[list[str | None], ...]:
-    """The keys under which images come from one person: the patient or lesion, and the slide."""
-    patients = [row.patient and spelling_key(row.patient) for row in images.rows]
-    return (patients, [s.slide_id for s in images.slides]) if images.slides else (patients,)
-
-
 def split_images(
-    images: Images, contents: Sequence[str], hold_out: Sequence[str], seed: int
+    cohort: Cohort, copies: Sequence[str] | None, hold_out: Sequence[str], seed: int
 ) -> tuple[Array, str]:
     """Each image's part (train, val, test or unused), and a name for this kind of evaluation.
 
-    `contents` are hashes of the pixels, and `hold_out` names the hospitals to test on.
+    Images with one key in `copies` are drawn together. `hold_out` names the hospitals to test on.
     """
-    labels, persons = codes([row.label for row in images.rows]), linked(*people(images))
-    # Copies of one image stay together, but blank tiles must not tie their slides to each other.
-    groups = persons if images.slides else linked(*people(images), contents)
-    parts = _given(images)
-    kind = "given split" if len(set(parts)) > 1 else "drawn split"
+    labels, patients = codes([row.label for row in cohort.rows]), cohort.patients
+    groups = linked(patients.tolist(), *([copies] if copies else []))
+    parts = _given(cohort)
+    evaluation = "given split" if len(set(parts)) > 1 else "drawn split"
     if hold_out:
-        held = _at_sites(images, hold_out)
-        parts[(parts == "test") | np.isin(persons, persons[held])] = UNUSED
-        parts[held], kind = "test", "held-out hospital"
+        held = _at_sites(cohort, hold_out)
+        parts[(parts == "test") | np.isin(patients, patients[held])] = UNUSED
+        parts[held], evaluation = "test", "held-out hospital"
     if "test" not in parts and "val" in parts:
         log.warning("No test images are given, so the validation images serve as the test set.")
         parts[parts == "val"] = "test"
-    _check_persons(images, parts, persons)
-    if "test" not in parts and (unknown := sum(not row.patient for row in images.rows)):
+    _check_patients(cohort, parts)
+    if "test" not in parts and (unknown := sum(not row.patient for row in cohort.rows)):
         log.warning(
-            f"The patient is unknown for {unknown} images, so each of those "
-            f"{'slides' if images.slides else 'images'} is split by itself. If several come from "
-            "one patient the scores are too high: give a case_id column, or --patient-pattern."
+            f"The patient is unknown for {unknown} images, so each image, or each slide's tiles, "
+            "is split by itself. If several come from one patient the scores are too high: give a "
+            "case_id column, or --patient-pattern."
         )
     for part, folds in (("test", TEST_FOLDS), ("val", VALIDATION_FOLDS)):
         if part not in parts:
             rest = np.flatnonzero(parts == "train")
             parts[rest[_draw(labels[rest], groups[rest], folds, seed, part)]] = part
+    return parts, evaluation
 
-    if len(
-        absent := np.flatnonzero(~np.isin(labels, labels[parts == "train"]) & (parts != UNUSED))
-    ):
-        name = images.rows[absent[0]].label
+
+def check_classes_are_learnt(cohort: Cohort, parts: Array) -> None:
+    labels = [str(row.label) for row in cohort.rows]
+    if absent := set(labels) - {labels[at] for at in np.flatnonzero(parts == "train")}:
         raise Refused(
-            f"No training image has the class {name!r}. Change the split, or leave the class out "
-            f"with --label-map '{name}='."
+            f"No training image has the class {min(absent)!r}. Change the split, or leave the "
+            f"class out with --label-map '{min(absent)}='."
         )
-    learnt = {contents[at] for at in np.flatnonzero(parts == "train").tolist()}
-    if copies := [
-        images.ids[at] for at in np.flatnonzero(parts == "test").tolist() if contents[at] in learnt
-    ]:
-        log.warning(f"{len(copies)} test images are copies of training images: {listed(copies)}")
-    return parts, kind
 
 
-def _given(images: Images) -> Array:
-    values = {row.split for row in images.rows}
+def _given(cohort: Cohort) -> Array:
+    values = {row.split for row in cohort.rows}
     known = {v: (SPLIT_NAMES | {UNUSED: UNUSED}).get(column_key(v or "")) for v in values}
     if values == {None}:
         known[None] = "train"
-    for name, row in zip(images.ids, images.rows, strict=True):
+    for name, row in zip(cohort.ids, cohort.rows, strict=True):
         if known[row.split] is None:
             raise Refused(
                 f"The split of {name} is {repr(row.split) if row.split else 'not given'}. "
                 f"Give every image train, val, test or {UNUSED}, or give no split at all."
             )
-    return np.array([known[row.split] for row in images.rows], "U6")
+    return np.array([known[row.split] for row in cohort.rows], "U6")
 
 
-def _at_sites(images: Images, wanted: Sequence[str]) -> Array:
-    sites = [spelling_key(row.site or "") for row in images.rows]
+def _at_sites(cohort: Cohort, wanted: Sequence[str]) -> Array:
+    sites = [spelling_key(row.site or "") for row in cohort.rows]
     if "" in sites:
         raise Refused(
-            f"--hold-out needs every image's hospital, and {images.ids[sites.index('')]} has none. "
+            f"--hold-out needs every image's hospital, and {cohort.ids[sites.index('')]} has none. "
             "Add a site column to the table, or name it with --site-column."
         )
     if unknown := [name for name in wanted if spelling_key(name) not in sites]:
-        found = listed(sorted({str(row.site) for row in images.rows}), 20)
+        found = listed(sorted({str(row.site) for row in cohort.rows}), 20)
         raise Refused(f"There is no hospital {unknown[0]!r} to hold out. Choose among {found}.")
     return np.isin(sites, [spelling_key(name) for name in wanted])
 
 
-def _check_persons(images: Images, parts: Array, persons: Indices) -> None:
+def _check_patients(cohort: Cohort, parts: Array) -> None:
     def shared(part: str, *others: str) -> str:
-        both = (parts == part) & np.isin(persons, persons[np.isin(parts, others)])
-        return listed(images.ids[at] for at in np.flatnonzero(both))
+        elsewhere = cohort.patients[np.isin(parts, others)]
+        both = (parts == part) & np.isin(cohort.patients, elsewhere)
+        return listed(cohort.ids[at] for at in np.flatnonzero(both))
 
     if tested := shared("test", "train", "val"):
         raise Refused(

@@ -2,22 +2,24 @@
 
 import logging
 import tarfile
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from formats.dataset import Dataset
-from formats.errors import Refused, SlideError
+from formats.dataset import Dataset, slide_folder
+from formats.errors import Refused, SlideError, listed
 from formats.records import Record, Tile
 from formats.tensors import Array
+from toolkit.cohort.samples import Sample
 from toolkit.models.movl.data import tables
 from toolkit.models.movl.data.images import Images
 from toolkit.models.movl.data.pixels import decode
-from toolkit.tables.columns import LabelOptions
-from toolkit.tables.ids import listed, patient_in_id, tcga_site
-from toolkit.tables.labels import Label, read_labels
+from toolkit.models.movl.seen import overview_fingerprint
+from toolkit.tables.labels import LabelRow
+from toolkit.tables.options import LabelOptions, TableSource, parse_pairs
 from toolkit.tiling.annotations import annotate
 from toolkit.tiling.regions import find_regions
 
@@ -40,41 +42,50 @@ class _Stored:
 
 def open_tiles(
     path: Path,
-    table: Path | None,
+    labels: TableSource | None,
     options: LabelOptions,
     annotations: Path | None,
     background: str | None,
 ) -> Images:
     """With `annotations`, a table gives only each slide's patient, site and split."""
-    if table is None and annotations is None:
+    if labels is None and annotations is None:
         raise Refused(f"The tiles in {path} have no labels. Give --labels or --annotations.")
     dataset = Dataset(path).require("tiles")
     records = [record for record in dataset.records.values() if record.status == "ok"]
-    unusable = [name for name, record in dataset.records.items() if record.status != "ok"]
     if not records:
         raise Refused(f"{path} holds no tile. Look at its manifest, and tile the slides again.")
-    if unusable:
-        log.warning(f"{len(unusable)} empty or failed slides are left out: {listed(unusable)}")
     by_slide = {record.slide_id: _index(dataset, record) for record in records}
     tiles = [tile for own in by_slide.values() for tile in own]
-    slides = [record for record in records for _ in by_slide[record.slide_id]]
-    ids = [tables.tile_id(s.slide_id, t.x, t.y) for s, t in zip(slides, tiles, strict=True)]
+    slides = [name for name, own in by_slide.items() for _ in own]
+    ids = [tables.tile_id(slide, t.x, t.y) for slide, t in zip(slides, tiles, strict=True)]
 
+    classes: list[str | None] = [None] * len(ids)
     if annotations is not None:
-        rows = _annotated(records, by_slide, annotations, table, options, background)
-    elif table and {"x", "y"} <= set(tables.read_cells(table, options).columns):
-        rows = tables.tile_rows(table, ids, options)
-    else:
-        assert table
-        found = read_labels(table, list(by_slide), tables.with_split(table, options)).by_slide
-        rows = [found.get(slide.slide_id, Label()) for slide in slides]
+        renames = parse_pairs(options.label_map, "--label-map", "OLD=NEW")
+        classes = _annotated(records, by_slide, annotations, renames, background)
+    matches = None
+    if labels is not None:
+        table = tables.read_image_table(labels, options)
+        if annotations is None and {"x", "y"} <= table.headers.keys():
+            matches = tables.match_tiles(table, ids, slides, options)
+        else:
+            roles = tables.with_roles(table, options, needs_labels=annotations is None)
+            matches = roles.match(list(by_slide))
+    samples = [
+        Sample(id=name, carried=LabelRow(label), names=(slide,), slide=slide)
+        for name, slide, label in zip(ids, slides, classes, strict=True)
+    ]
+    unusable = [name for name in dataset.records if name not in by_slide]
     return Images(
-        ids=ids,
-        rows=[_completed(row, slide, options) for row, slide in zip(rows, slides, strict=True)],
+        samples=samples + [Sample(id=name, unusable="empty_or_failed") for name in unusable],
         read=lambda at: tiles[at].read(),
-        slides=slides,
+        matches=matches,
+        slides={
+            record.slide_id: fingerprint
+            for record in records
+            if (fingerprint := overview_fingerprint(path / slide_folder(record.slide_id)))
+        },
         tiling=dataset.recipe.tiling,
-        left_out={"empty_or_failed_slides": unusable} if unusable else {},
     )
 
 
@@ -98,30 +109,22 @@ def _annotated(
     records: list[Record],
     tiles: dict[str, list[_Stored]],
     folder: Path,
-    table: Path | None,
-    options: LabelOptions,
+    renames: Mapping[str, str],
     background: str | None,
-) -> list[Label]:
+) -> list[str | None]:
+    """Each tile's class. Classes that are renamed to one cover a tile together."""
     if not folder.exists():
-        raise Refused(f"{folder} does not exist. Give --annotations a folder of GeoJSON files.")
+        raise Refused(f"{folder} does not exist. Give --annotations a folder of annotation files.")
     files, names = find_regions(folder), list(tiles)
     if len(bare := [name for name in names if name not in files]) == len(names):
         raise Refused(f"{folder} annotates none of the slides. Name files like {names[0]}.geojson.")
     if bare:
         log.warning(f"{len(bare)} slides have no file in {folder}: {listed(bare)}")
-    about = tables.slide_rows(table, names, options) if table else [Label()] * len(names)
-    rows = []
-    for record, row in zip(records, about, strict=True):
+    classes: list[str | None] = []
+    for record in records:
         corners = np.array([(tile.x, tile.y) for tile in tiles[record.slide_id]])
-        if file := files.get(record.slide_id):
-            labels = annotate(file, record, corners, options.label_map, background)
-            rows += [replace(row, label=label) for label in labels]
-        else:
-            rows += [row] * len(corners)
-    return rows
-
-
-def _completed(row: Label, slide: Record, options: LabelOptions) -> Label:
-    name = slide.slide_id
-    patient = row.patient or slide.case_id or patient_in_id(name, options.patient_pattern)
-    return Label(row.label, patient, row.site or slide.site or tcga_site(name), row.split)
+        file = files.get(record.slide_id)
+        classes += (
+            annotate(file, record, corners, renames, background) if file else [None] * len(corners)
+        )
+    return classes

@@ -1,0 +1,64 @@
+"""Locks on a folder. The kernel frees those of a process that dies."""
+
+import fcntl
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from formats.errors import Refused
+
+LOCK = ".lock"
+
+
+def _acquire(lock: Callable[[], None], while_held: Callable[[], None]) -> bool:
+    """False on a file system without locks."""
+    # Polled: the kernel would take two waiting threads for a deadlock of their processes.
+    while True:
+        try:
+            lock()
+        except (BlockingIOError, PermissionError):
+            while_held()
+            time.sleep(0.05)
+        except OSError:
+            return False
+        else:
+            return True
+
+
+def open_lock(folder: Path) -> BinaryIO:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return (folder / LOCK).open("ab")
+    except OSError as error:
+        raise Refused(
+            f"{folder} cannot be written ({error.strerror}). Choose another folder."
+        ) from error
+
+
+@contextmanager
+def locked_byte(file: BinaryIO, byte: int) -> Iterator[bool]:
+    """Wait for one byte of a lock file. Yields whether the file system has locks."""
+    flags = fcntl.LOCK_EX | fcntl.LOCK_NB
+    locked = _acquire(lambda: fcntl.lockf(file, flags, 1, byte), lambda: None)
+    try:
+        yield locked
+    finally:
+        if locked:
+            fcntl.lockf(file, fcntl.LOCK_UN, 1, byte)
+
+
+@contextmanager
+def sole_owner(folder: Path, while_owned: Callable[[], None] | None = None) -> Iterator[bool]:
+    """Own a whole folder. Yields whether the file system has locks.
+
+    `while_owned` is called as long as another call owns it. By default that is refused.
+    """
+
+    def refuse() -> None:
+        raise Refused(f"Another call is writing to {folder}. Wait, or choose another folder.")
+
+    with open_lock(folder) as file:
+        flags = fcntl.LOCK_EX | fcntl.LOCK_NB
+        yield _acquire(lambda: fcntl.flock(file, flags), while_owned or refuse)

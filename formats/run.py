@@ -1,0 +1,127 @@
+"""Reading a run folder, whatever its model."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from formats import tensors
+from formats.errors import Refused
+from formats.files import parse_json, sha256
+from formats.model import ModelFile
+from formats.records import Checksum, Count
+from formats.version import NewerFormat, tag
+
+RUN = "run.json"
+MODEL = "model.safetensors"
+METRICS = "metrics.json"
+PREDICTIONS = "predictions.csv"
+CURVES = "curves.csv"
+COST = "cost.json"
+FOLDS = "folds"
+
+_FileName = Annotated[str, Meta(pattern=r"^(folds/)?[^/.][^/]*$")]
+
+
+class RunHeader(Struct, frozen=True, kw_only=True):
+    """`run.json`. `files` holds each file's SHA-256, and is empty until the run has finished."""
+
+    format: str = tag("run")
+    settings: dict[str, Any]
+    files: dict[_FileName, Checksum] = {}
+
+
+class Metric(Struct, frozen=True, kw_only=True):
+    """One metric on held-out data. Null is undefined, and `reason` then says why."""
+
+    mean: float | None
+    std: float | None
+    pooled: float | None = None
+    ci95: tuple[float, float] | None = None
+    reason: str | None = None
+
+
+class CohortSummary(Struct, frozen=True, kw_only=True):
+    """What a call took its labels, patients and sites to be. Counts are of slides or images."""
+
+    target: str | None
+    columns: dict[str, dict[str, str]]
+    classes: dict[str, Count]
+    n_patients: Count
+    patients_from: list[str]
+    sites: dict[str, Count]
+    sites_from: list[str]
+
+
+class Metrics(Struct, frozen=True, kw_only=True):
+    """The members of `metrics.json` that every run has. `left_out` lists ids by cause."""
+
+    format: str = tag("metrics")
+    evaluation: str
+    auroc: Metric
+    macro_f1: Metric
+    accuracy: Metric
+    cohort: CohortSummary | None = None
+    left_out: dict[str, list[str]] = {}
+
+
+def is_run(path: Path) -> bool:
+    """Whether this is a run folder or a packed run, whole or not."""
+    return (path / RUN).is_file() or tensors.has_kind(path, "model")
+
+
+def read_model(path: Path) -> ModelFile:
+    """The model of a run folder, a packed run, or one fold's file."""
+    file = path / MODEL if path.is_dir() else path
+    if not file.is_file():
+        if (path / RUN).is_file():
+            raise Refused(f"{path} has no {MODEL} yet. Repeat its train command to finish it.")
+        cause = "is not a run" if path.exists() else "does not exist"
+        raise Refused(f"{path} {cause}. Give the --out folder of `toolkit train`, or a packed run.")
+    return ModelFile.read(file)
+
+
+def read_header(run: Path) -> RunHeader:
+    return parse_json((run / RUN).read_bytes(), RunHeader, "run", run / RUN)
+
+
+def read_metrics(run: Path) -> dict[str, Any]:
+    """A finished run's metrics, with the meaning that they have in the present version."""
+    if not (run / RUN).is_file() or METRICS not in read_header(run).files:
+        raise Refused(f"{run} is not a finished run folder. Give the --out of `toolkit train`.")
+    document = (run / METRICS).read_bytes()
+    version = parse_json(document, Metrics, "metrics", run / METRICS).format
+    metrics = parse_json(document, dict, "metrics", run / METRICS)
+    if version == "protobag-metrics/1.0" and len(metrics["classes"]) == 2:
+        _halve_brier_scores(metrics)
+    return metrics
+
+
+def _halve_brier_scores(metrics: dict[str, Any]) -> None:
+    """Version 1.0 summed the squared error over both classes."""
+    overall = metrics["brier"]
+    overall |= {name: overall[name] / 2 for name in ("mean", "std", "pooled")}
+    overall["ci95"] = [bound / 2 for bound in overall["ci95"]]
+    for part in (*metrics["folds"], *metrics.get("sites", {}).values()):
+        part["brier"] /= 2
+
+
+def run_damage(path: Path) -> list[str]:
+    """A line for each piece of damage. Empty when the run, or model file, is finished and whole."""
+    try:
+        if not path.is_dir():
+            read_model(path)
+            return []
+        files = read_header(path).files
+    except NewerFormat:
+        raise
+    except Refused as error:
+        return [str(error)]
+    if not files:
+        return [f"{path} is unfinished. Repeat its train command to finish it."]
+    return [
+        f"{file} {'does not match its checksum' if file.exists() else 'is missing'}. "
+        "Copy it again, or delete it and repeat the train command."
+        for name, checksum in files.items()
+        if not (file := path / name).is_file() or sha256(file) != checksum
+    ]

@@ -1,0 +1,44 @@
+"""The look-up tables beside a key, which turn a pack's pseudonyms back into ids."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import polars as pl
+
+from toolkit.packs.pseudonyms import Pseudonyms
+from toolkit.tables.ids import patient_key, spelling_key
+from toolkit.tables.writing import read_csv, write_csv
+
+SUFFIX = ".lookup.csv"
+_COLUMNS = ("slide_id", "case_id", "packed_slide_id", "packed_case_id", "left_out_because")
+
+
+def write_lookup(path: Path, rows: Sequence[Sequence[str | None]], site: str) -> None:
+    table = pl.DataFrame(rows, dict.fromkeys(_COLUMNS, pl.String), orient="row")
+    write_csv(table.with_columns(packed_site=pl.lit(site)), path, private=True)
+
+
+def earlier_spellings(key_file: Path, pseudonym: Pseudonyms) -> dict[str, str]:
+    """How each patient was spelt in earlier packs with this key, by `patient_key`."""
+    spellings: dict[str, str] = {}
+    for _, table in _read(key_file.parent.glob(f"*{SUFFIX}"), "case_id", "packed_case_id"):
+        for patient, packed in table.drop_nulls().unique(maintain_order=True).iter_rows():
+            if packed == pseudonym("patient", patient):
+                spellings.setdefault(patient_key(patient), patient)
+    return spellings
+
+
+def lookups_of_site(folders: Iterable[Path], site: str) -> list[Path]:
+    paths = (path for folder in folders for path in folder.glob(f"*{SUFFIX}"))
+    return [
+        path
+        for path, table in _read(paths, "packed_site")
+        if len(table) and spelling_key(table.item(0, 0) or "") == spelling_key(site)
+    ]
+
+
+def _read(paths: Iterable[Path], *columns: str) -> Iterator[tuple[Path, pl.DataFrame]]:
+    for path in sorted(paths):
+        with contextlib.suppress(OSError, pl.exceptions.PolarsError):  # another user's, or edited
+            yield path, read_csv(path).select(columns)

@@ -1,0 +1,42 @@
+"""`import` and `export`."""
+
+from pathlib import Path
+from typing import Any
+
+from toolkit.batch.runner import Summary
+from toolkit.interop import exporting, importing
+from toolkit.paths import Paths, StrPath, as_paths
+from toolkit.workflows.keywords import takes_options, with_options
+from toolkit.workflows.options import BatchOptions, check_choice, refuse_input_as_output
+
+
+@takes_options(BatchOptions, but=("shard",))
+def import_features(
+    inputs: Paths,
+    out: StrPath,
+    *,
+    encoder: str,
+    mpp: float | None = None,
+    size: int | None = None,
+    slide_mpp: float | None = None,
+    **options: Any,
+) -> Summary:
+    """Turn CLAM, TRIDENT or STAMP feature files into a feature dataset.
+
+    `mpp` and `size` state how the tiles were cut, where the files do not. `slide_mpp`, the slides'
+    own scale, turns STAMP's microns into level-0 pixels.
+    """
+    batch, paths = with_options(BatchOptions(), options), as_paths(inputs)
+    refuse_input_as_output(paths, Path(out))
+    stated: dict[str, Any] = {"mpp": mpp, "size": size, "slide_mpp": slide_mpp}
+    return batch.judge(
+        importing.import_features(
+            paths, Path(out), encoder=encoder, workers=batch.workers, **stated
+        )
+    )
+
+
+def export(features: StrPath, out: StrPath, *, to: exporting.Tool) -> list[str]:
+    """Write features in another tool's layout. Returns the ids of those that could not be."""
+    check_choice("--to", to, exporting.Tool)
+    return exporting.export(Path(features), Path(out), to=to)

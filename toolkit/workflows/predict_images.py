@@ -1,0 +1,137 @@
+"""Prediction with a MoVL run: a row for each image, and for each tile of a slide."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import torch
+from msgspec.structs import replace
+
+from formats.dataset import Dataset, is_dataset
+from formats.errors import Refused, SlideError
+from formats.model import ModelFile
+from formats.recipe import Recipe, Tiling, join
+from formats.records import Record
+from formats.tensors import Array
+from toolkit.batch.devices import choose_device
+from toolkit.models.movl.adapted import Adapted, load_adapted
+from toolkit.models.movl.backbone import Backbone
+from toolkit.models.movl.data.images import Images
+from toolkit.models.movl.data.inputs import sort_inputs
+from toolkit.models.movl.data.pixels import to_8_bits
+from toolkit.models.movl.data.tables import tile_id
+from toolkit.report.heatmaps import HeatMaps, Painter
+from toolkit.tasks.registry import task_of
+from toolkit.workflows.replay import NewData
+
+log = logging.getLogger(__name__)
+
+_ORDER = ("^image_id$", "^slide_id$", "^x$", "^y$", "^status$", "^predicted$", "^p_(?s:.*)$")
+
+
+def predict_images(
+    file: ModelFile, run: Path, new: NewData, heatmaps: HeatMaps | None
+) -> pl.DataFrame:
+    """Takes images, MedMNIST files, slides, tiles or the run's own features."""
+    new.scratch.mkdir(parents=True, exist_ok=True)
+    found = sort_inputs(new.inputs, new.reading, new.scratch)
+    adapted = load_adapted(file, run, new.encoder)
+    classes = adapted.model.metadata.classes
+    tables = [_classify_images(adapted, images, new.device) for images in found.images]
+    sources = [[path] for path in found.datasets] + ([found.slides] if found.slides else [])
+    origins: dict[str, Path] = {}
+    for number, source in enumerate(sources):
+        features = _features(adapted, source, new.scratch / str(number), new)
+        for name in features.records:
+            if (first := origins.setdefault(name, source[0])) != source[0]:
+                raise Refused(
+                    f"{first} and {source[0]} each have a slide {name}. Use separate calls."
+                )
+        painter = Painter(heatmaps, classes, [*source, features.path]) if heatmaps else None
+        slides = features.records.values()
+        tables += [_classify_tiles(adapted, features, slide, painter) for slide in slides]
+    table = pl.concat(tables, how="diagonal")
+    return table.select(*_ORDER, pl.exclude(*_ORDER, "message"), "message")
+
+
+def _classify_images(adapted: Adapted, images: Images, device: str) -> pl.DataFrame:
+    ids = [sample.id for sample in images.samples]
+    problems: dict[int, str] = {}
+
+    def read(at: int) -> Array:
+        try:
+            return to_8_bits(images.read(at), adapted.white)
+        except SlideError as error:
+            log.warning(f"predict failed on {ids[at]}: {error}")
+            problems[at] = str(error)
+            return np.zeros((1, 1, 3), np.uint8)
+
+    rows, chosen = np.arange(len(ids)), choose_device(device)
+    with Backbone(adapted.backbone, chosen, adapted.precision) as runner:
+        features = runner.features(read, rows, adapted.prompt)
+        probabilities = np.concatenate([adapted.probe.probabilities(f.cpu()) for f in features])
+    probabilities[list(problems)] = np.nan
+    columns = {
+        "image_id": ids,
+        "status": ["failed" if at in problems else "ok" for at in rows.tolist()],
+        "message": [problems.get(at) for at in rows.tolist()],
+    }
+    about = pl.DataFrame(columns, schema=dict.fromkeys(columns, pl.String))
+    return about.hstack(task_of(adapted.model.metadata).columns(probabilities))
+
+
+def _features(adapted: Adapted, source: Sequence[Path], out: Path, new: NewData) -> Dataset:
+    """The run's features of some slides, or of one dataset."""
+    tiling, encoder = adapted.model.metadata.recipe.tiling, adapted.encoder()
+    exact = adapted.precision == "fp32"
+    if not is_dataset(source[0]):
+        if tiling is None:
+            tiling = Tiling()
+            log.warning(
+                f"The run learnt from images of unknown scale. Slides are cut into tiles of "
+                f"{tiling.size} pixels at {tiling.mpp} mpp; for other tiles, run `toolkit tile`."
+            )
+        return new.embed(source, out, encoder, exact=exact, tiling=replace(tiling, max_tiles=None))
+    dataset = Dataset(source[0]).require("tiles", "features")
+    if tiling:
+        join(
+            {
+                "the run": Recipe(tiling=tiling),
+                str(dataset.path): Recipe(tiling=dataset.recipe.tiling),
+            }
+        )
+    if dataset.kind == "tiles":
+        return new.embed(source, out, encoder, exact=exact, tiling=None)
+    if not dataset.recipe.embedding or dataset.recipe.embedding.weights != encoder.weights:
+        raise Refused(f"{dataset.path} was not embedded with this run. Give its tiles or slides.")
+    return dataset
+
+
+def _classify_tiles(
+    adapted: Adapted, features: Dataset, slide: Record, painter: Painter | None
+) -> pl.DataFrame:
+    """A row for each tile, or one row that says why there are none."""
+    name, status, message = slide.slide_id, slide.status, slide.message
+    ids, coords = [name], pl.DataFrame([[None, None]], {"x": pl.Int64, "y": pl.Int64}, orient="row")
+    probabilities = np.full((1, len(adapted.model.metadata.classes)), np.nan)
+    if status == "ok":
+        try:
+            tensors = features.tensors(slide)
+        except SlideError as error:
+            status, message = "failed", str(error)
+            log.warning(f"predict failed on {name}: {message}")
+        else:
+            probabilities = adapted.probe.probabilities(torch.tensor(tensors["features"]))
+            if painter:
+                painter.probabilities(slide, tensors["coords"], probabilities)
+            coords = pl.DataFrame(tensors["coords"], coords.schema, orient="row")
+            ids, message = [tile_id(name, x, y) for x, y in coords.iter_rows()], ""
+    about = coords.with_columns(
+        image_id=pl.Series(ids),
+        slide_id=pl.lit(name),
+        status=pl.lit(status),
+        message=pl.lit(message or None, pl.String),
+    )
+    return about.hstack(task_of(adapted.model.metadata).columns(probabilities))
