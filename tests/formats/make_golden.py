@@ -3,6 +3,7 @@
 Those of a released version are never written again. All their data is synthetic.
 """
 
+import contextlib
 import shutil
 import sys
 import tempfile
@@ -11,12 +12,14 @@ from pathlib import Path
 import polars as pl
 
 import toolkit
-from tests.support import bag_dataset, clam_file, random_features
+from formats.manifest import rebuild
+from formats.writer import SlideWriter
+from tests.support import bag_dataset, feature_dataset, random_features
 
 
 def main(out):
-    with tempfile.TemporaryDirectory() as name:
-        work = Path(name)
+    with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
+        work = Path()
         slides = {f"s{i}": random_features(i, 20, 8) + 3 * (i % 2) for i in range(12)}
         labels = pl.DataFrame(
             {"slide_id": list(slides), "case_id": range(12), "grade": list("ab" * 6)}
@@ -26,18 +29,16 @@ def main(out):
         toolkit.train(out / "bags.pack", out / "run", model="linear", folds=2, epochs=2)
         toolkit.predict(out / "run", out / "bags.pack", out / "run-output.csv")
 
-        # Of two slides, one has been replaced by a damaged file.
-        for slide in "ab":
-            clam_file(work / "two" / f"{slide}.h5", random_features(ord(slide), 4, 8))
-        toolkit.import_features(work / "two", work / "features2", encoder="synthetic")
-        toolkit.cluster(work / "features2", work / "outdated", k=2)
-        (work / "two" / "b.h5").write_text("damaged")
-        toolkit.import_features(work / "two", work / "features2", encoder="synthetic")
-        toolkit.cluster(work / "features2", work / "outdated", k=2)
+        # Of two slides, one has been replaced, and clustering its new features has failed.
+        features = feature_dataset(work / "two", {s: random_features(ord(s), 4, 8) for s in "ab"})
+        toolkit.cluster(features, work / "outdated", k=2)
         shutil.copytree(work / "outdated", out / "outdated")
+        writer = SlideWriter(out / "outdated", "b")
+        writer.mark_outdated(writer.result(), "Its features are damaged.")
+        rebuild(out / "outdated")
     for lock in out.glob("*/.lock"):
         lock.unlink()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]).absolute())

@@ -72,7 +72,8 @@ def test_a_pack_is_read_by_the_specification_alone():
 
 
 def test_a_run_of_version_1_0_opens_resumes_and_knows_its_slides(tmp_path):
-    assert verify(run := shutil.copytree(RUNS / "run", tmp_path / "run")) == []
+    run = shutil.copytree(RUNS / "run", tmp_path / "run")
+    assert verify(run) == []
     stored = json.loads((run / "metrics.json").read_bytes())
     options = {"labels": RUNS / "labels.csv", "model": "linear", "folds": 2, "epochs": 2}
     before = (run / "model.safetensors").read_bytes()
