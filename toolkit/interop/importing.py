@@ -20,6 +20,7 @@ from toolkit.batch.inputs import (
     slide_id,
 )
 from toolkit.batch.runner import Job, Outcome, Summary, Task, file_signature, run_batch
+from toolkit.interop.defects import checked_norms
 from toolkit.interop.layouts import FeatureFile, read_feature_file
 from toolkit.paths import takes_paths
 from toolkit.slides.scale import check_slide_mpp
@@ -60,6 +61,7 @@ def import_features(
         found = read_feature_file(path)
         if not len(found.features):
             return Outcome(0, "The file holds no tiles.")
+        checked_norms(path, found.features)
         if conflict := _conflict(found, imported, first):
             raise SlideError(f"{path} has {conflict}. Import it into a dataset of its own.")
         task.writers[0].write_tensors(DATA_FILES["features"], found.tensors(slide_mpp), "features")

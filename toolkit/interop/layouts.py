@@ -13,6 +13,8 @@ from formats.records import Details
 from formats.tensors import Array, Tensors
 
 MAX_VALUES = 1 << 32  # a million tiles of 4,096 features
+MAX_COORDINATE = 1e9
+TRANSPOSED = "The features look transposed: save them as n × D, a row for each tile."
 # TRIDENT's geometry under our names. Its magnifications are nominal, so they give no scale.
 TRIDENT_DETAILS = {
     "patch_size_level0": "extent",
@@ -61,11 +63,13 @@ def read_feature_file(path: Path) -> FeatureFile:
             f"{path} holds the shape {found.features.shape}. Import tile features, of n × D."
         )
     if n and found.coords is not None and found.coords.shape != (n, 2):
+        transposed = found.coords.shape == (found.features.shape[1], 2)
         raise SlideError(
-            f"{path} has {n} features and coordinates of {found.coords.shape}. Extract it again."
+            f"{path} has features of {found.features.shape} and coordinates of "
+            f"{found.coords.shape}. " + (TRANSPOSED if transposed else "Extract it again.")
         )
-    if not all(np.isfinite(a).all() for a in (found.features, found.coords) if a is not None):
-        raise SlideError(f"{path} has non-finite values. Extract it again, in fp32.")
+    if found.coords is not None and not (np.abs(found.coords) < MAX_COORDINATE).all():
+        raise SlideError(f"{path} has non-finite or absurdly large coordinates. Extract it again.")
     return found
 
 
@@ -93,7 +97,8 @@ def _read_h5(path: Path) -> FeatureFile:
                 f"{path} has neither `features` nor `feats`. Give the folder of feature files, "
                 "not that of patch coordinates."
             )
-        features = _array(path, file[name]).astype(np.float32, copy=False)
+        with np.errstate(over="ignore"):  # the infinities are reported later
+            features = _array(path, file[name]).astype(np.float32, copy=False)
         coords = _array(path, file["coords"]) if "coords" in file else None
         if name == "feats":
             return _stamp(path, features, coords, file.attrs)
