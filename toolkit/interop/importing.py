@@ -1,12 +1,12 @@
 """The `import` step."""
 
 import contextlib
-import math
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from formats.dataset import DATA_FILES, Dataset, is_dataset
+from formats.dataset import DATA_FILES, Dataset, is_dataset, read_record
 from formats.errors import Refused, SlideError
 from formats.recipe import Imported, Recipe
 from formats.records import Details, Record
@@ -20,10 +20,13 @@ from toolkit.batch.inputs import (
     slide_id,
 )
 from toolkit.batch.runner import Job, Outcome, Summary, Task, file_signature, run_batch
-from toolkit.interop.defects import checked_norms
-from toolkit.interop.layouts import FeatureFile, read_feature_file
+from toolkit.interop.layouts import read_feature_file
+from toolkit.interop.survey import Reader, Survey, traits_of_slides
+from toolkit.interop.traits import Traits, mismatch
 from toolkit.paths import takes_paths
 from toolkit.slides.scale import check_slide_mpp
+
+log = logging.getLogger(__name__)
 
 
 @takes_paths
@@ -43,38 +46,112 @@ def import_features(
     own scale, turns STAMP's microns into level-0 pixels.
     """
     check_slide_mpp(slide_mpp)
-    files = _choose_files(inputs)
-    first_path, first = _first_with_tiles(files)
-    earlier = Dataset(out).recipe.imported if is_dataset(out) else None
-    imported = Imported(
-        encoder=encoder,
-        dim=first.features.shape[1],
-        mpp=first.mpp if mpp is None else mpp,
-        size=first.size if size is None else size,
-        origin=earlier.origin if earlier else os.urandom(8).hex(),
-    )
-    if conflict := _conflict(first, imported, first):
-        raise Refused(f"{first_path} has {conflict}. Correct that option, or leave it out.")
-    output = DatasetWriter(out, "features", Recipe(imported=imported))
+    files = {slide_id(path.name): path for path in _choose_files(inputs)}
+    dataset = Dataset(out) if is_dataset(out) else None
+    finished = _finished_records(dataset) if dataset else {}
+    jobs = _jobs(files, finished, slide_mpp)
+    read = read_feature_file
+    options = Traits(tile_mpp=mpp, tile_size=size)
+    if dataset and (earlier := dataset.recipe.imported):
+        imported = Imported(
+            encoder=encoder,
+            dim=earlier.dim,
+            mpp=earlier.mpp if mpp is None else mpp,
+            size=earlier.size if size is None else size,
+            origin=earlier.origin,
+        )
+        output = DatasetWriter(out, "features", Recipe(imported=imported))
+        expected = _traits_on_rerun(dataset, imported, finished, jobs, read)
+    else:
+        imported, expected = _first_import(Survey(list(files.values()), read), encoder, options)
+        output = DatasetWriter(out, "features", Recipe(imported=imported))
 
     def import_file(path: Path, task: Task) -> Outcome:
-        found = read_feature_file(path)
-        if not len(found.features):
+        found = read(path)
+        if not (n_tiles := len(found.features)):
             return Outcome(0, "The file holds no tiles.")
-        checked_norms(path, found.features)
-        if conflict := _conflict(found, imported, first):
-            raise SlideError(f"{path} has {conflict}. Import it into a dataset of its own.")
+        traits = Traits.of_file(path, found)
+        if cause := mismatch(traits, expected, n_tiles):
+            raise SlideError(f"{path} has {cause}")
         task.writers[0].write_tensors(DATA_FILES["features"], found.tensors(slide_mpp), "features")
-        details: Details = {"imported_from": found.tool, **found.details}
+        details: Details = {"imported_from": found.tool, **traits.details(), **found.details}
         if slide_mpp:
             details["slide_mpp"] = slide_mpp
-        return Outcome(len(found.features), details=details)
+        return Outcome(n_tiles, details=details)
 
-    jobs = [
-        Job(Record(slide_id=slide_id(f.name)), f, file_signature([f], slide_mpp), size_on_disk([f]))
-        for f in files
-    ]
     return run_batch("import", jobs, import_file, [output], concurrency=workers or cpu_count())
+
+
+def _first_import(survey: Survey, encoder: str, options: Traits) -> tuple[Imported, Traits]:
+    survey.refuse_unusable(options)
+    traits = survey.complete(options)
+    if traits.dim is None:
+        raise Refused("No file agrees with --mpp and --size. Correct them, or leave them out.")
+    # What only a few files state is no fact about the dataset.
+    imported = Imported(
+        encoder=encoder,
+        dim=traits.dim,
+        mpp=traits.tile_mpp if survey.mostly_state("tile_mpp") else options.tile_mpp,
+        size=traits.tile_size if survey.mostly_state("tile_size") else options.tile_size,
+        origin=os.urandom(8).hex(),
+    )
+    return imported, traits
+
+
+def _traits_on_rerun(
+    dataset: Dataset,
+    imported: Imported,
+    finished: Mapping[str, Record],
+    jobs: Sequence[Job[Path]],
+    read: Reader,
+) -> Traits:
+    """The dataset's recipe decides first, then the slides that stay, then the new files."""
+    traits = Traits(dim=imported.dim, tile_mpp=imported.mpp, tile_size=imported.size)
+    files = {job.known.slide_id: job.source for job in jobs}
+    pending = {
+        name: job.source
+        for job in jobs
+        if (name := job.known.slide_id) not in finished or finished[name].source != job.signature
+    }
+    if not pending:
+        return traits
+    staying = [r for name, r in sorted(finished.items()) if r.n_tiles and name not in pending]
+    traits = traits.completed_by(traits_of_slides(dataset, staying, files, read))
+    return Survey(list(pending.values()), read).complete(traits)
+
+
+def _finished_records(dataset: Dataset) -> dict[str, Record]:
+    records = {}
+    for path in dataset.record_paths():
+        with contextlib.suppress(FileNotFoundError, Refused):  # that slide is imported again
+            if (record := read_record(path)).status != "failed":
+                records[record.slide_id] = record
+    return records
+
+
+def _jobs(
+    files: Mapping[str, Path], finished: Mapping[str, Record], slide_mpp: float | None
+) -> list[Job[Path]]:
+    """A job for each file. One that has gone out of reach since its import counts as unchanged."""
+    jobs, unreachable = [], []
+    for name, path in files.items():
+        if (record := finished.get(name)) and not os.access(path, os.R_OK):
+            if record.n_tiles and record.details.get("slide_mpp") != slide_mpp:
+                raise Refused(
+                    f"{path} cannot be reached, and was imported with another --slide-mpp. "
+                    "Restore the file, or repeat that setting."
+                )
+            unreachable.append(path)
+            signature, cost = record.source, 0
+        else:
+            signature, cost = file_signature([path], slide_mpp), size_on_disk([path])
+        jobs.append(Job(Record(slide_id=name), path, signature, cost))
+    if unreachable:
+        log.warning(
+            f"import: {len(unreachable)} files, such as {unreachable[0]}, cannot be reached. "
+            "What was imported from them is kept."
+        )
+    return jobs
 
 
 def _choose_files(inputs: Sequence[Path]) -> list[Path]:
@@ -90,33 +167,3 @@ def _choose_files(inputs: Sequence[Path]) -> list[Path]:
     ]
     refuse_shared_ids((slide_id(path.name), path) for path in files)
     return files
-
-
-def _first_with_tiles(files: Sequence[Path]) -> tuple[Path, FeatureFile]:
-    for path in files:
-        with contextlib.suppress(SlideError):
-            if len((found := read_feature_file(path)).features):
-                return path, found
-    try:
-        read_feature_file(files[0])
-    except SlideError as error:
-        raise Refused(f"None of the files can be imported. {error}") from error
-    raise Refused(f"{files[0]} holds no tiles, nor does any other file. Extract them again.")
-
-
-def _conflict(found: FeatureFile, imported: Imported, first: FeatureFile) -> str | None:
-    """How a file contradicts what the dataset says of all its slides."""
-    numbers = {
-        "features a tile": (found.features.shape[1], imported.dim),
-        "microns per pixel (--mpp)": (found.mpp, imported.mpp),
-        "pixels a side (--size)": (found.size, imported.size),
-    }
-    for name, (stated, expected) in numbers.items():
-        if stated and expected and not math.isclose(stated, expected, rel_tol=1e-4):
-            return f"{stated:g} {name}, not {expected:g}"
-    if found.encoder and first.encoder and found.encoder != first.encoder:
-        return f"the encoder {found.encoder}, not {first.encoder}"
-    ours, theirs = (file.details.get("target_magnification") for file in (found, first))
-    if ours and theirs and ours != theirs:
-        return f"the magnification {ours}, not {theirs}"
-    return None

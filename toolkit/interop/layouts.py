@@ -1,5 +1,6 @@
 """Reading the feature files of CLAM, TRIDENT and STAMP."""
 
+import os
 import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -54,6 +55,10 @@ def read_feature_file(path: Path) -> FeatureFile:
     try:
         found = _read_pt(path) if path.suffix.lower() == ".pt" else _read_h5(path)
     except (OSError, RuntimeError, EOFError, KeyError, ValueError, TypeError, IndexError) as error:
+        if not os.access(path, os.R_OK):
+            raise SlideError(
+                f"{path} cannot be reached. Check its permissions, and where it leads if a link."
+            ) from error
         raise SlideError(
             f"{path} is no feature file, or is damaged ({error}). Copy it again."
         ) from error
