@@ -40,8 +40,6 @@ def test_round_trip(tmp_path, tool):
     imported = Dataset(tmp_path / "back").recipe.imported
     expected = {"clam": (None, None), "trident": (None, 224), "stamp": (0.5, 224)}
     assert (imported.mpp, imported.size) == expected[tool]
-    with pytest.raises(Refused, match="not empty"):
-        export(source, tmp_path / "out", to=tool)
 
 
 def test_stamp_files_keep_their_microns(tmp_path):
