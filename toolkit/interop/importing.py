@@ -1,8 +1,10 @@
 """The `import` step."""
 
 import contextlib
+import functools
 import logging
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,14 +14,9 @@ from formats.recipe import Imported, Recipe
 from formats.records import Details, Record
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
-from toolkit.batch.inputs import (
-    FEATURE_SUFFIXES,
-    find_files,
-    refuse_shared_ids,
-    size_on_disk,
-    slide_id,
-)
+from toolkit.batch.inputs import size_on_disk
 from toolkit.batch.runner import Job, Outcome, Summary, Task, file_signature, run_batch
+from toolkit.interop.discover import choose_files
 from toolkit.interop.layouts import read_feature_file
 from toolkit.interop.survey import Reader, Survey, traits_of_slides
 from toolkit.interop.traits import Traits, mismatch
@@ -46,11 +43,11 @@ def import_features(
     own scale, turns STAMP's microns into level-0 pixels.
     """
     check_slide_mpp(slide_mpp)
-    files = {slide_id(path.name): path for path in _choose_files(inputs)}
+    files = choose_files(inputs)
     dataset = Dataset(out) if is_dataset(out) else None
     finished = _finished_records(dataset) if dataset else {}
     jobs = _jobs(files, finished, slide_mpp)
-    read = read_feature_file
+    read = functools.partial(read_feature_file, mpp=mpp)
     options = Traits(tile_mpp=mpp, tile_size=size)
     if dataset and (earlier := dataset.recipe.imported):
         imported = Imported(
@@ -77,9 +74,14 @@ def import_features(
         details: Details = {"imported_from": found.tool, **traits.details(), **found.details}
         if slide_mpp:
             details["slide_mpp"] = slide_mpp
-        return Outcome(n_tiles, details=details)
+        return Outcome(n_tiles, found.note, details)
 
-    return run_batch("import", jobs, import_file, [output], concurrency=workers or cpu_count())
+    summary = run_batch("import", jobs, import_file, [output], concurrency=workers or cpu_count())
+    noted = [record for record in summary.records if record.status == "ok" and record.message]
+    examples = {record.message: record.slide_id for record in reversed(noted)}
+    for note, count in Counter(record.message for record in noted).items():
+        log.warning(f"import: {count} files, such as {files[examples[note]]}: {note}")
+    return summary
 
 
 def _first_import(survey: Survey, encoder: str, options: Traits) -> tuple[Imported, Traits]:
@@ -152,18 +154,3 @@ def _jobs(
             "What was imported from them is kept."
         )
     return jobs
-
-
-def _choose_files(inputs: Sequence[Path]) -> list[Path]:
-    # Beside their features, CLAM and TRIDENT keep `patches`, which holds coordinates alone.
-    found = find_files(inputs, FEATURE_SUFFIXES)
-    found = [path for path in found if path.parent.name != "patches"] or found
-    # CLAM writes each slide twice, and only the .h5 file has the coordinates.
-    twins = {(p.parent.parent, slide_id(p.name)) for p in found if p.suffix.lower() == ".h5"}
-    files = [
-        path
-        for path in found
-        if path.suffix.lower() != ".pt" or (path.parent.parent, slide_id(path.name)) not in twins
-    ]
-    refuse_shared_ids((slide_id(path.name), path) for path in files)
-    return files

@@ -1,7 +1,9 @@
 """Reading the feature files of CLAM, TRIDENT and STAMP."""
 
+import contextlib
 import os
 import pickle
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ import numpy as np
 from formats.errors import SlideError
 from formats.records import Details
 from formats.tensors import Array, Tensors
+from toolkit.interop.stamp_geometry import stamp_geometry
 
 MAX_VALUES = 1 << 32  # a million tiles of 4,096 features
 MAX_COORDINATE = 1e9
@@ -25,6 +28,8 @@ TRIDENT_DETAILS = {
     "target_magnification": "target_magnification",
     "overlap": "overlap",
 }
+_STAMP_NAMES = ("feats", "patch_embeddings")
+_ALLOWING_ARRAYS = threading.Lock()  # torch keeps one list of allowed types for all threads
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class FeatureFile:
     mpp: float | None = None
     size: int | None = None
     details: Details = field(default_factory=dict)
+    note: str = ""  # what was assumed or left out
 
     def tensors(self, slide_mpp: float | None) -> Tensors:
         """Microns become level-0 pixels only where the slide's scale is known."""
@@ -51,9 +57,10 @@ class FeatureFile:
         return tensors
 
 
-def read_feature_file(path: Path) -> FeatureFile:
+def read_feature_file(path: Path, *, mpp: float | None = None) -> FeatureFile:
+    """`mpp` is the tiles' scale, for the old STAMP files whose coordinates depend on it."""
     try:
-        found = _read_pt(path) if path.suffix.lower() == ".pt" else _read_h5(path)
+        found = _read_pt(path) if path.suffix.lower() == ".pt" else _read_h5(path, mpp)
     except (OSError, RuntimeError, EOFError, KeyError, ValueError, TypeError, IndexError) as error:
         if not os.access(path, os.R_OK):
             raise SlideError(
@@ -62,7 +69,7 @@ def read_feature_file(path: Path) -> FeatureFile:
         raise SlideError(
             f"{path} is no feature file, or is damaged ({error}). Copy it again."
         ) from error
-    n = len(found.features)
+    n = len(found.features) if found.features.ndim else 1
     if n and (found.features.ndim != 2 or not found.features.size):
         raise SlideError(
             f"{path} holds the shape {found.features.shape}. Import tile features, of n × D."
@@ -82,62 +89,104 @@ def _read_pt(path: Path) -> FeatureFile:
     import torch
 
     try:
-        tensor = torch.load(path, map_location="cpu", weights_only=True)
+        saved = _load_without_code(path)
     except pickle.UnpicklingError as error:
         raise SlideError(
             f"{path} is damaged, or holds Python objects whose code we do not run. "
             "Save the features as one bare tensor."
         ) from error
-    if not isinstance(tensor, torch.Tensor) or not tensor.ndim:
-        raise SlideError(f"{path} holds a {type(tensor).__name__}. Save one bare n × D tensor.")
-    _check_size(path, tensor.numel())
-    return FeatureFile("clam", tensor.detach().float().numpy())
+    if isinstance(saved, np.ndarray):
+        return FeatureFile("trident", _as_features(path, saved))
+    if not isinstance(saved, torch.Tensor) or not saved.ndim:
+        raise SlideError(f"{path} holds a {type(saved).__name__}. Save one bare n × D tensor.")
+    _check_size(path, saved.numel())
+    tensor = saved.detach().float() if saved.is_floating_point() else saved.detach()
+    return FeatureFile("clam", _as_features(path, tensor.numpy()))
 
 
-def _read_h5(path: Path) -> FeatureFile:
+def _load_without_code(path: Path) -> object:
+    import torch
+
+    with contextlib.suppress(pickle.UnpicklingError):
+        return torch.load(path, map_location="cpu", weights_only=True)
+    # TRIDENT's .pt files hold a numpy array, under the module names of numpy 1 or 2.
+    rebuild = np.empty(0).__reduce__()[0]
+    allowed: list[Any] = [np.ndarray, np.dtype, *(type(np.dtype(f"f{n}")) for n in (2, 4, 8))]
+    allowed += [(rebuild, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")]
+    with _ALLOWING_ARRAYS, torch.serialization.safe_globals(allowed):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _read_h5(path: Path, mpp: float | None) -> FeatureFile:
     with h5py.File(path, "r", locking=False) as file:
-        name = "feats" if "feats" in file else "features"
-        if name not in file:
+        name = next((name for name in (*_STAMP_NAMES, "features") if name in file), None)
+        if name is None:
             raise SlideError(
                 f"{path} has neither `features` nor `feats`. Give the folder of feature files, "
                 "not that of patch coordinates."
             )
-        with np.errstate(over="ignore"):  # the infinities are reported later
-            features = _array(path, file[name]).astype(np.float32, copy=False)
-        coords = _array(path, file["coords"]) if "coords" in file else None
-        if name == "feats":
-            return _stamp(path, features, coords, file.attrs)
-        geometry = file["coords"].attrs if "coords" in file else {}
-        encoder = _text(file[name].attrs.get("encoder"))
-        if encoder is None and "patch_size_level0" not in geometry:
-            return FeatureFile("clam", features, coords)
-        details: Details = {
-            ours: np.asarray(geometry[theirs], float).item()
-            for theirs, ours in TRIDENT_DETAILS.items()
-            if theirs in geometry
-        }
-        details = {k: int(v) if float(v).is_integer() else v for k, v in details.items()}
-        size = int(geometry["patch_size"]) if "patch_size" in geometry else None
-        return FeatureFile("trident", features, coords, encoder=encoder, size=size, details=details)
+        features = _as_features(path, _array(path, file[name]))
+        coords_name = next((name for name in ("coords", "coords_patching") if name in file), None)
+        coords = _unbatched(_array(path, file[coords_name])) if coords_name else None
+        if name in _STAMP_NAMES:
+            return _stamp(path, file, features, coords, mpp)
+        geometry = _attributes(file[coords_name]) if coords_name else {}
+        encoder = _attributes(file[name]).get("encoder")
+    if encoder is None and not geometry.keys() & {"patch_size_level0", "target_magnification"}:
+        return FeatureFile("clam", features, coords)
+    details: Details = {
+        ours: np.asarray(geometry[theirs], float).item()
+        for theirs, ours in TRIDENT_DETAILS.items()
+        if theirs in geometry
+    }
+    details = {k: int(v) if float(v).is_integer() else v for k, v in details.items()}
+    size = int(geometry["patch_size"]) if "patch_size" in geometry else None
+    return FeatureFile("trident", features, coords, encoder=encoder, size=size, details=details)
 
 
-def _stamp(path: Path, features: Array, coords: Array | None, attributes: Any) -> FeatureFile:
-    if (level := _text(attributes.get("feat_type", "tile"))) != "tile":
+def _stamp(
+    path: Path, file: Any, features: Array, coords: Array | None, mpp: float | None
+) -> FeatureFile:
+    attributes = _attributes(file)
+    # Before `feat_type`, only the output of a slide encoder had the attribute `encoder`.
+    pooled = "encoder" in attributes and coords is None
+    if (level := attributes.get("feat_type", "slide" if pooled else "tile")) != "tile":
         raise SlideError(f"{path} holds {level} features. Import STAMP's tile features.")
-    size = int(attributes["tile_size_px"]) if "tile_size_px" in attributes else None
-    microns = attributes.get("tile_size_um")
+    geometry = stamp_geometry(coords, attributes, version_1="augmented" in file, mpp=mpp)
     return FeatureFile(
         "stamp",
         features,
-        coords if _text(attributes.get("unit")) == "um" else None,  # else their unit is unknown
+        geometry.coords_um,
         in_microns=True,
-        encoder=_text(attributes.get("extractor")),
-        mpp=float(microns) / size if size and microns else None,
-        size=size,
+        encoder=attributes.get("extractor"),
+        mpp=geometry.mpp,
+        size=geometry.size,
+        details={"tile_um": geometry.tile_um} if geometry.tile_um else {},
+        note=geometry.note,
     )
 
 
+def _as_features(path: Path, array: Array) -> Array:
+    if array.dtype.kind not in "fiu":
+        raise SlideError(f"{path} holds values of the type {array.dtype}. Save real numbers.")
+    with np.errstate(over="ignore"):  # the infinities are reported later
+        return _unbatched(array).astype(np.float32, copy=False)
+
+
+def _unbatched(array: Array) -> Array:
+    """The features published with UNI2-h are 1 × n × D, and their coordinates 1 × n × 2."""
+    return array[0] if array.ndim == 3 and len(array) == 1 else array
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+    values = {k: v.decode() if isinstance(v, bytes) else v for k, v in node.attrs.items()}
+    # TRIDENT writes an unknown value as this word.
+    return {k: v for k, v in values.items() if not (isinstance(v, str) and v == "None")}
+
+
 def _array(path: Path, dataset: Any) -> Array:
+    if not isinstance(dataset, h5py.Dataset):
+        raise SlideError(f"{path} has a group at {dataset.name}. Save one array there.")
     _check_size(path, dataset.size)
     if dataset.external or dataset.is_virtual or Path(dataset.file.filename) != path:
         raise SlideError(f"{path} points to data in other files. Save it as one file.")
@@ -149,7 +198,3 @@ def _check_size(path: Path, values: int) -> None:
         raise SlideError(
             f"{path} claims {values:,} values, past the limit of {MAX_VALUES:,}. Extract it again."
         )
-
-
-def _text(value: object) -> str | None:
-    return value.decode() if isinstance(value, bytes) else None if value is None else str(value)

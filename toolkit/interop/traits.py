@@ -10,7 +10,9 @@ from typing import Any
 
 from formats.records import Details
 from toolkit.interop.defects import checked_norms, median_norm
+from toolkit.interop.encoder_names import common_name
 from toolkit.interop.layouts import TRANSPOSED, FeatureFile
+from toolkit.interop.stamp_geometry import ROUNDING
 
 MAX_SCALE_RATIO = 20  # real slides of one encoder differ by far less than a factor of 2
 UNIT_NORM_TOLERANCE = 0.005  # covers rounding to bf16
@@ -26,6 +28,7 @@ class Traits:
     source_encoder: str | None = None
     tile_mpp: float | None = None
     tile_size: int | None = None
+    tile_um: float | None = None
     target_magnification: float | None = None
     l2_normalized: int | None = None  # 1 or 0, as a record's details hold no booleans
     feature_norm: float | None = None  # the median tile's
@@ -34,12 +37,14 @@ class Traits:
     def of_file(cls, path: Path, found: FeatureFile) -> "Traits":
         """Raises SlideError if the features are unsound."""
         norms = checked_norms(path, found.features)
-        magnification = found.details.get("target_magnification")
+        dim = found.features.shape[1]
+        tile_um, magnification = map(found.details.get, ("tile_um", "target_magnification"))
         return cls(
-            dim=found.features.shape[1],
-            source_encoder=found.encoder,
+            dim=dim,
+            source_encoder=common_name(str(found.encoder), dim) if found.encoder else None,
             tile_mpp=found.mpp,
             tile_size=found.size,
+            tile_um=float(tile_um) if tile_um else None,
             target_magnification=float(magnification) if magnification else None,
             l2_normalized=int(max(1 - norms[0], norms[-1] - 1) < UNIT_NORM_TOLERANCE),
             feature_norm=float(f"{median_norm(norms):.4g}"),
@@ -67,6 +72,7 @@ _WORDING = {
     "source_encoder": "the encoder {}",
     "tile_mpp": "{:g} microns per pixel (--mpp)",
     "tile_size": "{} pixels a side (--size)",
+    "tile_um": "tiles of {:g} microns",
     "target_magnification": "the magnification {:g}",
 }
 
@@ -96,6 +102,10 @@ def contradiction(file: Traits, dataset: Traits) -> str | None:
         if not _agree(stated, expected):
             shown = f"{expected:g}" if isinstance(expected, float) else expected
             return f"{wording.format(stated)}, not {shown}"
+    if file.tile_um and dataset.tile_mpp and dataset.tile_size:
+        side = dataset.tile_mpp * dataset.tile_size
+        if not math.isclose(file.tile_um, side, rel_tol=ROUNDING):
+            return f"tiles of {file.tile_um:g} microns (--mpp times --size), not {side:g}"
     return None
 
 
