@@ -2,14 +2,15 @@
 
 import contextlib
 import logging
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from formats.dataset import Dataset
 from formats.errors import Refused, SlideError
 from formats.files import digest
+from formats.records import Record
 from toolkit.batch.progress import Progress
+from toolkit.interop.encoder_names import identify, stamp_name, trident_name
 from toolkit.interop.export_folder import Owner, open_export_folder
 from toolkit.interop.writers import WRITERS, Extraction, Tool
 from toolkit.paths import takes_paths
@@ -29,7 +30,7 @@ def export(features: Path, out: Path, *, to: Tool) -> list[str]:
         raise Refused(f"There is no layout {to}. Choose {', '.join(WRITERS)}.")
     dataset = Dataset(features).require("features")
     records = {name: record for name, record in dataset.records.items() if record.status == "ok"}
-    extraction = _extraction(dataset)
+    extraction = _extraction(dataset, to)
     signatures = {name: digest([r.files, r.details, extraction]) for name, r in records.items()}
     failed: list[str] = []
 
@@ -51,6 +52,8 @@ def export(features: Path, out: Path, *, to: Tool) -> list[str]:
                     folder.write(name, WRITERS[to](extraction, record, dataset.tensors(record)))
                 progress.advance(name, tiles=record.n_tiles, share=1, finished=True)
 
+    written = [records[name] for name in records.keys() - failed]
+    _report_omissions(to, written)
     counts = {
         "failed": len(failed),
         "were already done": len(done),
@@ -58,7 +61,7 @@ def export(features: Path, out: Path, *, to: Tool) -> list[str]:
         "empty or failed slides have no features to write": len(dataset.records) - len(records),
     }
     notes = "".join(f"; {count} {what}" for what, count in counts.items() if count)
-    log.info(f"export: {len(records.keys() - failed)} slides are in {out}{notes}")
+    log.info(f"export: {len(written)} slides are in {out}{notes}")
     return sorted(failed)
 
 
@@ -71,13 +74,48 @@ def _failing_alone(slide_id: str, failed: list[str]) -> Iterator[None]:
         failed.append(slide_id)
 
 
-def _extraction(dataset: Dataset) -> Extraction:
+def _extraction(dataset: Dataset, tool: Tool) -> Extraction:
     recipe = dataset.recipe
     cut, source = recipe.tiling or recipe.imported, recipe.embedding or recipe.imported
     if not cut or not source:
         raise Refused(f"{dataset.path} does not say how it was made. Make it again.")
-    encoder = re.sub(r"[^\w.-]", "_", source.encoder)
-    return Extraction(encoder, cut.mpp, cut.size, recipe.tiling.overlap if recipe.tiling else None)
+    # An import's --encoder is a name of the user's choice, so what its files stated comes first.
+    stated = {str(s) for r in dataset.records.values() if (s := r.details.get("source_encoder"))}
+    name = next((name for name in sorted(stated) if identify(name, source.dim)), source.encoder)
+    theirs, width = name, source.dim
+    if tool == "trident":
+        theirs = trident_name(name, source.dim)
+    elif tool == "stamp":
+        theirs, width = stamp_name(name, source.dim)
+    if theirs != source.encoder:
+        log.info(f"export: {source.encoder} is written as {theirs}")
+    if width != source.dim:
+        log.warning(
+            f"export: STAMP's {theirs} is the class token alone, so the first {width} of "
+            f"{source.dim} features are written"
+        )
+    if tool != "clam" and (known := identify(name, source.dim)) and known.width != source.dim:
+        log.warning(
+            f"export: {theirs} has {known.width} features a tile, and {dataset.path} has "
+            f"{source.dim}. If it is another encoder, import it under another name."
+        )
+    overlap = recipe.tiling.overlap if recipe.tiling else None
+    return Extraction(theirs, width, cut.mpp, cut.size, overlap)
+
+
+def _report_omissions(tool: Tool, written: Sequence[Record]) -> None:
+    """Say what the other tool can do without, but would have used."""
+    unscaled = [record.details for record in written if "slide_mpp" not in record.details]
+    if tool == "clam" and (count := sum(d.get("imported_from") == "stamp" for d in unscaled)):
+        log.warning(
+            f"export: {count} slides have no file in h5_files/, which needs coordinates in pixels. "
+            "Import STAMP's files with --slide-mpp to get them."
+        )
+    if tool == "trident" and (count := sum("extent" not in details for details in unscaled)):
+        log.warning(
+            f"export: {count} slides have no `patch_size_level0`, which TRIDENT's slide encoders "
+            "read. Import them with --slide-mpp to get it."
+        )
 
 
 def _owner(dataset: Dataset, tool: Tool) -> Owner:

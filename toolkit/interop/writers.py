@@ -14,6 +14,7 @@ import numpy as np
 from formats.errors import SlideError
 from formats.records import Record
 from formats.tensors import Array, Tensors
+from toolkit.interop.defects import FLOAT16_MAX
 from toolkit.interop.layouts import TRIDENT_DETAILS
 
 Tool = Literal["clam", "trident", "stamp"]
@@ -25,7 +26,8 @@ _Datasets = dict[str, tuple[Array, dict[str, Any]]]  # arrays by name, each with
 class Extraction:
     """How all the slides' features were extracted. None is unknown."""
 
-    encoder: str
+    encoder: str  # as the other tool calls it
+    width: int  # how many of each tile's leading features it takes
     mpp: float | None
     size: int | None
     overlap: int | None
@@ -49,6 +51,8 @@ def _to_trident(extraction: Extraction, record: Record, tensors: Tensors) -> Fil
         known["target_magnification"] = round(10 / extraction.mpp, 2)
     if slide_mpp := record.details.get("slide_mpp"):
         known["level0_magnification"] = round(10 / float(slide_mpp), 2)
+        if extraction.mpp and extraction.size:
+            known["extent"] = round(extraction.mpp * extraction.size / float(slide_mpp))
     known |= record.details
     geometry = {theirs: known.get(ours) for theirs, ours in TRIDENT_DETAILS.items()}
     magnification = geometry["target_magnification"]
@@ -68,27 +72,29 @@ def _to_trident(extraction: Extraction, record: Record, tensors: Tensors) -> Fil
 
 def _to_stamp(extraction: Extraction, record: Record, tensors: Tensors) -> Files:
     microns, details = tensors.get("coords_um"), record.details
-    if microns is None and "coords" in tensors and extraction.mpp and extraction.size:
+    tile_um = float(details.get("tile_um", (extraction.mpp or 0) * (extraction.size or 0)))
+    if microns is None and "coords" in tensors:
         if slide_mpp := details.get("slide_mpp"):
             microns = tensors["coords"] * float(slide_mpp)
         elif extent := details.get("extent"):
-            microns = tensors["coords"] * (extraction.mpp * extraction.size / float(extent))
-    if microns is None or not extraction.mpp or not extraction.size:
+            microns = tensors["coords"] * (tile_um / float(extent))
+    if microns is None or not tile_um:
         raise SlideError(
             "STAMP's layout needs coordinates in microns. Import files that have coordinates, "
             "with --mpp, --size and --slide-mpp, or use --to clam."
         )
-    if np.abs(tensors["features"]).max() > np.finfo(np.float16).max:
+    features = tensors["features"][:, : extraction.width]
+    if max(features.max(), -features.min()) >= FLOAT16_MAX:
         raise SlideError("Its features are too large for STAMP's float16. Use --to clam.")
     attributes = {
         "extractor": extraction.encoder,
         "unit": "um",
-        "tile_size_um": extraction.mpp * extraction.size,
+        "tile_size_um": tile_um,
         "tile_size_px": extraction.size,
         "feat_type": "tile",
     }
     datasets: _Datasets = {
-        "feats": (tensors["features"].astype(np.float16), {}),
+        "feats": (features.astype(np.float16), {}),
         "coords": (microns.astype(np.float32), {}),
     }
     return {f"{extraction.encoder}/{record.slide_id}.h5": _h5(datasets, attributes)}
@@ -96,11 +102,14 @@ def _to_stamp(extraction: Extraction, record: Record, tensors: Tensors) -> Files
 
 def _h5(datasets: _Datasets, attributes: dict[str, Any]) -> memoryview:
     with h5py.File(buffer := io.BytesIO(), "w") as file:
-        file.attrs.update(attributes)
+        file.attrs.update(_known(attributes))
         for name, (array, own) in datasets.items():
-            known = {key: value for key, value in own.items() if value is not None}
-            file.create_dataset(name, data=array).attrs.update(known)
+            file.create_dataset(name, data=array).attrs.update(_known(own))
     return buffer.getbuffer()
+
+
+def _known(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in attributes.items() if value is not None}
 
 
 WRITERS: dict[Tool, Callable[[Extraction, Record, Tensors], Files]] = {
