@@ -1,4 +1,5 @@
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import torch
 
 from formats.dataset import Dataset
 from formats.errors import Refused
@@ -78,6 +80,19 @@ def test_a_stopped_export_resumes(tmp_path, script, status):
     assert visible(out) == visible(tmp_path / "clean")
     assert before.items() < times(out).items()
     assert not list(out.rglob("*.tmp"))
+
+
+def test_a_full_disk_under_torch_is_an_os_error(tmp_path):
+    source = dataset(tmp_path, {"a": random_features(1, 3000)})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            export(source, tmp_path / "out", to="clam")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert export(source, tmp_path / "out", to="clam") == []
+    assert torch.load(tmp_path / "out/pt_files/a.pt").shape == (3000, 16)
 
 
 def test_a_slide_whose_journal_line_was_cut_is_taken_up(tmp_path):

@@ -15,7 +15,8 @@ import msgspec
 from msgspec import Struct
 
 from formats.errors import Refused, SlideError
-from formats.files import write_bytes
+from formats.files import sha256, write_bytes
+from toolkit.interop.staging import Saver, save_to_disk
 
 BOOKKEEPING = ".toolkit-export"
 
@@ -162,46 +163,35 @@ class ExportFolder:
             journal.write(msgspec.json.encode(entry) + b"\n")
         self._entries[entry.slide_id] = entry
 
-    def write(self, slide_id: str, files: Mapping[str, memoryview]) -> None:
+    def write(self, slide_id: str, files: Mapping[str, Saver]) -> None:
         """Write a slide's files, given by their paths within the folder."""
-        staged: dict[Path, Path] = {}
+        staged = {name: self._hidden / f"{os.getpid()}-{n}.tmp" for n, name in enumerate(files)}
         written = {}
         try:
-            for number, (name, data) in enumerate(files.items()):
-                status = _status_if_present(self._path / name, data)
-                if status is None:
-                    temporary = self._hidden / f"{os.getpid()}-{number}.tmp"
-                    staged[temporary] = self._path / name
-                    status = _write_to_disk(temporary, data)
+            for name, save in files.items():
+                save_to_disk(staged[name], save)
+                if _already_holds(self._path / name, staged[name]):
+                    staged.pop(name).unlink()
+                status = staged.get(name, self._path / name).lstat()
                 written[name] = status.st_size, status.st_mtime_ns
             self._record(_Entry(slide_id, self._signatures[slide_id], written))
-            for temporary, path in staged.items():
-                if not path.parent.is_dir():
+            for name, temporary in staged.items():
+                if not (path := self._path / name).parent.is_dir():
                     path.parent.mkdir(parents=True)
                 temporary.replace(path)
         except BaseException:
-            for temporary in staged:
+            for temporary in staged.values():
                 temporary.unlink(missing_ok=True)
             raise
 
 
-def _status_if_present(path: Path, data: memoryview) -> os.stat_result | None:
-    """A file that already holds these bytes stays, as in a folder copied without its times."""
-    try:
-        status = path.lstat()
-    except FileNotFoundError:
-        return None
-    if path.is_file() and status.st_size == len(data) and path.read_bytes() == data:
-        return status
+def _already_holds(path: Path, staged: Path) -> bool:
+    """A file with the same bytes stays, as in a folder that was copied without its times."""
+    if not _size_and_time(path):
+        return False
+    if path.is_file() and sha256(path) == sha256(staged):
+        return True
     raise SlideError(
         f"{path} exists, and is not as this export writes it. "
         "Move or delete it, and run the export again."
     )
-
-
-def _write_to_disk(path: Path, data: memoryview) -> os.stat_result:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    return path.stat()

@@ -1,12 +1,9 @@
-"""One slide's features as the files of CLAM, TRIDENT or STAMP.
+"""One slide's features as the files of CLAM, TRIDENT or STAMP."""
 
-They are built in memory, because neither HDF5 nor torch reports a full disk as an OSError.
-"""
-
-import io
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import h5py
 import numpy as np
@@ -16,9 +13,10 @@ from formats.records import Record
 from formats.tensors import Array, Tensors
 from toolkit.interop.defects import FLOAT16_MAX
 from toolkit.interop.layouts import TRIDENT_DETAILS
+from toolkit.interop.staging import Saver
 
 Tool = Literal["clam", "trident", "stamp"]
-Files = dict[str, memoryview]  # contents, by path within the export
+Files = dict[str, Saver]  # by path within the export
 _Datasets = dict[str, tuple[Array, dict[str, Any]]]  # arrays by name, each with its attributes
 
 
@@ -36,8 +34,8 @@ class Extraction:
 def _to_clam(extraction: Extraction, record: Record, tensors: Tensors) -> Files:
     import torch
 
-    torch.save(torch.from_numpy(tensors["features"]), buffer := io.BytesIO())
-    files: Files = {f"pt_files/{record.slide_id}.pt": buffer.getbuffer()}
+    save = functools.partial(torch.save, torch.from_numpy(tensors["features"]))
+    files: Files = {f"pt_files/{record.slide_id}.pt": save}
     if "coords" in tensors:
         datasets: _Datasets = {name: (tensors[name], {}) for name in ("features", "coords")}
         files[f"h5_files/{record.slide_id}.h5"] = _h5(datasets, {})
@@ -100,12 +98,14 @@ def _to_stamp(extraction: Extraction, record: Record, tensors: Tensors) -> Files
     return {f"{extraction.encoder}/{record.slide_id}.h5": _h5(datasets, attributes)}
 
 
-def _h5(datasets: _Datasets, attributes: dict[str, Any]) -> memoryview:
-    with h5py.File(buffer := io.BytesIO(), "w") as file:
-        file.attrs.update(_known(attributes))
-        for name, (array, own) in datasets.items():
-            file.create_dataset(name, data=array).attrs.update(_known(own))
-    return buffer.getbuffer()
+def _h5(datasets: _Datasets, attributes: dict[str, Any]) -> Saver:
+    def save(target: BinaryIO) -> None:
+        with h5py.File(target, "w") as file:
+            file.attrs.update(_known(attributes))
+            for name, (array, own) in datasets.items():
+                file.create_dataset(name, data=array).attrs.update(_known(own))
+
+    return save
 
 
 def _known(attributes: dict[str, Any]) -> dict[str, Any]:
