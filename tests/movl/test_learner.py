@@ -1,4 +1,6 @@
+import copy
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -8,15 +10,16 @@ from torch.nn import functional
 from formats.errors import Refused
 from toolkit.embedding.registry import load_encoder
 from toolkit.models.movl import backbone as backbone_module
+from toolkit.models.movl import fit as fit_module
 from toolkit.models.movl import learner as learner_module
 from toolkit.models.movl.backbone import Backbone
-from toolkit.models.movl.fit import schedule
+from toolkit.models.movl.fit import Fit, schedule
 from toolkit.models.movl.learner import Examples, Learner
 from toolkit.models.movl.losses import joint
 from toolkit.models.movl.probe import Probe, check_matchable, matched_probe, text_probe
 from toolkit.models.movl.prompt import Prompt, build_prompt
 from toolkit.models.movl.rates import default_learning_rate
-from toolkit.models.movl.settings import MovlSettings
+from toolkit.models.movl.settings import MovlSettings, Strategy
 from toolkit.slides.synthetic import draw_slide
 
 CPU = torch.device("cpu")
@@ -30,18 +33,18 @@ def small(name, side):
     return replace(load_encoder(name), size=(side, side))
 
 
+def normalised(encoder, pixels, size):
+    mean, std = (torch.tensor(v).view(3, 1, 1) for v in (encoder.mean, encoder.std))
+    images = torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255
+    images = functional.interpolate(images, size, mode=encoder.interpolation, antialias=True)
+    return (images.clamp(0, 1) - mean) / std
+
+
 def gradients(encoder, precision, *, count=20, device=CPU, lots=0, **changes):
     """The fast path's loss and gradients, and those of plain autograd in fp32."""
     settings = MovlSettings(prompt_size=7, init="random", **changes)
-    rows, mode = np.arange(count), encoder.interpolation
-    mean, std = (torch.tensor(v).view(3, 1, 1) for v in (encoder.mean, encoder.std))
-
-    def prepared(size):
-        images = torch.from_numpy(PIXELS[rows]).permute(0, 3, 1, 2) / 255
-        images = functional.interpolate(images, size, mode=mode, antialias=True).clamp(0, 1)
-        return (images - mean) / std
-
-    plain = encoder.module(prepared(encoder.size))
+    rows = np.arange(count)
+    plain = encoder.module(normalised(encoder, PIXELS[rows], encoder.size))
     weight = 0.02 * torch.randn(3, plain.shape[1], generator=torch.Generator().manual_seed(0))
     with Backbone(encoder, device, precision) as runner:
         learner = Learner(runner, Probe(weight, torch.zeros(3)), settings)
@@ -56,7 +59,7 @@ def gradients(encoder, precision, *, count=20, device=CPU, lots=0, **changes):
     prompt, weight = build_prompt(settings, encoder.size), weight.requires_grad_()
     logits = (
         encoder.module(
-            prompt.frame(prepared(prompt.image_size))
+            prompt.frame(normalised(encoder, PIXELS[rows], prompt.image_size))
             + prompt.pattern(np.random.default_rng(lots).random(2))
         )
         @ weight.T
@@ -88,6 +91,112 @@ def test_the_fast_gradient_agrees_with_plain_autograd(name, side, prompt, count)
     assert torch.cosine_similarity(fast[2].flatten(), plain[2].flatten(), 0) > 0.995
     assert all(torch.equal(t, before[key]) for key, t in encoder.module.state_dict().items())
     assert all(weight.grad is None for weight in encoder.module.parameters())
+
+
+class Training:
+    """Two epochs of two steps on noise images, through `Fit` and in plain torch."""
+
+    pixels = np.random.default_rng(0).integers(0, 256, (66, 40, 40, 3), np.uint8)
+    labels = np.arange(66) % 3
+    train, val = np.split(np.arange(66), [60])
+
+    def __init__(self, encoder, strategy):
+        self.encoder = encoder
+        self.settings = MovlSettings(
+            strategy=strategy,
+            epochs=2,
+            batch_size=40,
+            learning_rate=1e-3,
+            prompt_size=4,
+            precision="fp32",
+        )
+        self.features = encoder.module(normalised(encoder, self.pixels, encoder.size))
+        shape, generator = (3, self.features.shape[1]), torch.Generator().manual_seed(0)
+        self.weight = 0.1 * torch.randn(shape, generator=generator)
+
+    def fitted(self, checkpoint):
+        """The state before training, the state that is kept, and the latter's epoch."""
+        data = Examples(self.pixels.__getitem__, self.labels, self.features.numpy())
+        with Backbone(self.encoder, CPU, "fp32", tuned=self.settings.strategy == "full") as runner:
+            learner = Learner(runner, Probe(self.weight, torch.zeros(3)), self.settings)
+            before = copy.deepcopy(learner.state_dict())
+            history = Fit(learner, data, self.train, self.val, checkpoint).run()
+        return before, learner.state_dict(), history.best_epoch
+
+    def plain_states(self):
+        """The state after each epoch of plain autograd and unfused AdamW."""
+        model = torch.nn.ModuleDict({"probe": Probe(self.weight, torch.zeros(3))})
+        if self.settings.prompted:
+            model["prompt"] = build_prompt(self.settings, self.encoder.size)
+        if self.settings.strategy == "full":
+            model["backbone"] = copy.deepcopy(self.encoder.module).requires_grad_().train()
+        states = []
+        for phase, epochs in self.settings.phases:
+            trained = model.probe if phase == "lp" else model.prompt if phase == "vp" else model
+            optimiser = torch.optim.AdamW(
+                trained.parameters(), 1e-3, weight_decay=0, foreach=False, fused=False
+            )
+            warm_up = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: (step + 1) / 10)
+            for _ in range(epochs):
+                order = np.random.default_rng((0, len(states))).permutation(self.train)
+                for batch in np.split(order, [40]):
+                    model.zero_grad()
+                    self.plain_loss(model, phase, batch).backward()
+                    optimiser.step()
+                    warm_up.step()
+                states.append(copy.deepcopy(model.state_dict()))
+        return states
+
+    def plain_loss(self, model, phase, batch):
+        encoder, labels = self.encoder, torch.from_numpy(self.labels[batch])
+        if phase == "lp":
+            return functional.cross_entropy(model.probe(self.features[batch]), labels)
+        if phase == "full":  # batch norm sees at most 32 images, so 40 go in two halves
+            images = normalised(encoder, self.pixels[batch], encoder.size)
+            features = torch.cat([model.backbone(half) for half in images.split(20)])
+            return functional.cross_entropy(model.probe(features), labels)
+        images = model.prompt(normalised(encoder, self.pixels[batch], model.prompt.image_size))
+        reference = model.probe(self.features[batch]).detach()
+        return joint(model.probe(encoder.module(images)), reference, labels, 1).mean()
+
+
+def assert_trains_as_plain_torch(training, checkpoint):
+    """Each tensor is judged against how far it moved, batch norm's statistics included."""
+    before, found, epoch = training.fitted(checkpoint)
+    expected = training.plain_states()[epoch - 1]
+    assert found.keys() == expected.keys()
+    assert any(not torch.equal(found[name], before[name]) for name in found)
+    for name, values in expected.items():
+        error, moved = ((values - other[name]).float().norm() for other in (found, before))
+        assert error <= 0.02 * moved, name
+
+
+@pytest.mark.parametrize("strategy", get_args(Strategy))
+def test_every_strategy_steps_as_plain_autograd_and_adamw(tmp_path, backbone, strategy):
+    encoder = load_encoder(backbone)
+    before = copy.deepcopy(encoder.module.state_dict())
+    assert_trains_as_plain_torch(Training(encoder, strategy), tmp_path / "checkpoint")
+    assert all(torch.equal(t, before[key]) for key, t in encoder.module.state_dict().items())
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_full_resumes_in_any_memory_layout(tmp_path, monkeypatch, backbone, layout):
+    encoder = load_encoder(backbone)
+    encoder.module.to(memory_format=layout)
+    training, calls, backward = Training(encoder, "full"), [], Learner.backward
+
+    def interrupted_in_the_second_step(*arguments):
+        calls.append(None)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return backward(*arguments)
+
+    monkeypatch.setattr(Learner, "backward", interrupted_in_the_second_step)
+    monkeypatch.setattr(fit_module, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        training.fitted(tmp_path / "checkpoint")
+    assert_trains_as_plain_torch(training, tmp_path / "checkpoint")
+    assert len(calls) == 4 + 1
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,12 +70,9 @@ class Fit:
         interval = SECONDS_BETWEEN_CHECKPOINTS * max(size / SMALL_MODEL, 1)
         for phase, epochs in self.settings.phases:
             steps = range(first, first := first + epochs * self.per_epoch)
-            trained = self.learner.trained(phase)
-            optimiser = torch.optim.AdamW(trained.values(), weight_decay=0, fused=True)
+            optimiser = _fused_adamw(self.learner.trained(phase).values())
             if steps.start < self.history.step < steps.stop:
-                state = {at: _under(f"optimiser.{at}.", saved) for at in range(len(trained))}
-                state = {at: moments for at, moments in state.items() if moments}
-                optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+                _restore(optimiser, saved)
             for step in range(max(steps.start, self.history.step), steps.stop):
                 optimiser.param_groups[0]["lr"] = self.rate * schedule(
                     step - steps.start, len(steps)
@@ -174,6 +172,36 @@ class Fit:
         self.best = _under("best.", saved)
         log.info(f"train: resuming after {self.history.step} steps")
         return saved
+
+
+def _fused_adamw(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+    optimiser = torch.optim.AdamW(parameters, weight_decay=0, fused=True)
+    optimiser.register_step_pre_hook(_match_layouts)
+    return optimiser
+
+
+def _match_layouts(optimiser: torch.optim.Optimizer, *_: object) -> None:
+    """Fused AdamW pairs values by their place in memory, and ignores strides on a CPU.
+
+    A convolution's gradient is channels-last if its input is, and restored moments are contiguous.
+    """
+    for parameter in optimiser.param_groups[0]["params"]:
+        parameter.grad = _laid_out_like(parameter, parameter.grad)
+        state = optimiser.state[parameter]
+        for moment in state.keys() - {"step"}:
+            state[moment] = _laid_out_like(parameter, state[moment])
+
+
+def _laid_out_like(parameter: Tensor, values: Tensor) -> Tensor:
+    if values.stride() == parameter.stride():
+        return values
+    return torch.empty_like(parameter).copy_(values)
+
+
+def _restore(optimiser: torch.optim.Optimizer, saved: dict[str, Tensor]) -> None:
+    count = len(optimiser.param_groups[0]["params"])
+    state = {at: own for at in range(count) if (own := _under(f"optimiser.{at}.", saved))}
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
