@@ -1,5 +1,6 @@
 import json
 import shutil
+from http.client import IncompleteRead
 
 import numpy as np
 import open_clip
@@ -7,8 +8,10 @@ import pytest
 import timm
 import torch
 from huggingface_hub import errors
+from huggingface_hub.utils import httpx
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from timm.models import PretrainedCfg
 
 from formats.errors import Refused
 from toolkit.embedding import frozen, hub
@@ -79,7 +82,7 @@ def test_other_tile_sizes_are_resized_and_not_cropped():
     assert torch.cosine_similarity(ours, expected) > 0.999
 
 
-def test_auto_steps_back_to_fp32_where_bf16_is_too_coarse(monkeypatch):
+def test_auto_falls_back_to_fp32_where_bf16_is_too_coarse(monkeypatch):
     encoder = load_encoder(f"timm:{VIT}")
     monkeypatch.setattr(frozen, "has_bf16_instructions", lambda: True)
     assert choose_precision(encoder, CPU, "auto", 224) == "bf16"
@@ -141,16 +144,33 @@ class Gated(errors.GatedRepoError):
 
 @pytest.mark.parametrize(
     ("error", "remedy"),
-    [(Gated(), "Accept their terms"), (errors.LocalEntryNotFoundError("offline"), "toolkit fetch")],
+    [
+        (Gated(), "Accept their terms"),
+        (errors.LocalEntryNotFoundError("offline"), "set HF_HOME"),
+        (httpx.RemoteProtocolError("peer closed connection"), "peer closed.*try again"),
+        (httpx.ReadTimeout("timed out"), "timed out.*try again"),
+    ],
 )
-def test_a_gated_or_unreachable_model_says_what_to_do(monkeypatch, error, remedy):
+def test_a_failed_download_says_what_to_do(monkeypatch, error, remedy):
     def mock_download(*arguments, **options):
         raise error
 
     monkeypatch.setattr(hub, "hf_hub_download", mock_download)
     monkeypatch.setattr(hub, "cached_file", lambda *arguments: None)
-    with pytest.raises(Refused, match=remedy):
+    with pytest.raises(Refused, match=remedy) as refusal:
         load_encoder("uni")
+    assert "fetch" not in str(refusal.value)  # `fetch` itself shows this message
+
+
+def test_a_cut_download_inside_timm_says_what_to_do(monkeypatch):
+    def mock_create_model(*arguments, **options):
+        raise IncompleteRead(b"")
+
+    outside_the_hub = PretrainedCfg(url="weights.pth")
+    monkeypatch.setattr(timm, "get_pretrained_cfg", lambda name: outside_the_hub)
+    monkeypatch.setattr(timm, "create_model", mock_create_model)
+    with pytest.raises(Refused, match="could not be downloaded"):
+        load_encoder("timm:resnet18")
 
 
 @pytest.mark.parametrize(

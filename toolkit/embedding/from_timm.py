@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from formats.errors import Refused
 from toolkit.embedding.encoder import Encoder
-from toolkit.embedding.hub import TIMM_WEIGHTS, hub_file
+from toolkit.embedding.hub import TIMM_WEIGHTS, explain_download_errors, hub_file
 from toolkit.embedding.presets import Pooling, Preset
 
 
@@ -52,7 +52,8 @@ def from_name(name: str, model_name: str) -> Encoder:
             "`timm.list_models(pretrained=True)` lists those it has."
         )
     if not config.hf_hub_id or isinstance(config.custom_load, str):
-        return _wrap(name, timm.create_model(model_name, pretrained=True), "default")
+        with explain_download_errors(config.hf_hub_id or model_name):  # timm downloads these itself
+            return _wrap(name, timm.create_model(model_name, pretrained=True), "default")
     stated = config.hf_hub_filename
     safe = stated and stated.replace("pytorch_model.bin", "model.safetensors")
     weights = hub_file(config.hf_hub_id, (safe, stated) if safe and stated else TIMM_WEIGHTS)

@@ -1,11 +1,14 @@
 """Model files from the Hugging Face Hub. The cache comes first, so offline nodes never wait."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from http.client import HTTPException
 from itertools import product
 from pathlib import Path
 
 from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # the client it uses
 
 from formats.errors import Refused
 
@@ -28,31 +31,38 @@ def cached_file(repository: str, names: Sequence[str]) -> Path | None:
 
 def hub_file(repository: str, names: Sequence[str]) -> Path:
     """The first of `names` that a repository has."""
-    try:
+    with explain_download_errors(repository):
         if cached := cached_file(repository, names):
             return cached
         repository, _, revision = repository.partition("@")
         for name in names:
-            try:
+            with suppress(errors.RemoteEntryNotFoundError):
                 return Path(hf_hub_download(repository, name, revision=revision or None))
-            except errors.RemoteEntryNotFoundError:
-                continue
-    except errors.GatedRepoError as error:
-        raise Refused(
-            f"The weights of {repository} are gated. Accept their terms at "
-            f"https://huggingface.co/{repository}, set HF_TOKEN to your access token, and rerun."
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise Refused(
-            f"The Hub has no model {repository} that you may read. Check the name, and for a "
-            "private or gated model set HF_TOKEN."
-        ) from error
-    except OSError as error:
-        raise Refused(
-            f"{repository} is not in the cache and cannot be fetched ({error!s:.200}). Run "
-            "`toolkit fetch ENCODER` where there is a network, and point HF_HOME at that cache. "
-            "A gated model also needs HF_TOKEN."
-        ) from error
     raise Refused(
         f"{repository} has no {' or '.join(names)}. Choose a model in timm's or open_clip's format."
     )
+
+
+@contextmanager
+def explain_download_errors(model: str) -> Iterator[None]:
+    """The advice names no command, as `fetch`, `embed`, `train` and `predict` all download."""
+    model = model.partition("@")[0]
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise Refused(
+            f"The weights of {model} are gated. Accept their terms at "
+            f"https://huggingface.co/{model}, set HF_TOKEN to your access token, and rerun."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise Refused(
+            f"The Hub has no model {model} that you may read. Check the name, and for a "
+            "private or gated model set HF_TOKEN."
+        ) from error
+    except (OSError, httpx.HTTPError, HTTPException) as error:
+        raise Refused(
+            f"{model} is not in the cache and could not be downloaded ({error!s:.200}). "
+            "Check the network and the free disk space, and try again. If this machine is offline, "
+            "set HF_HOME to a cache that was filled on one that is online. A gated model also "
+            "needs HF_TOKEN."
+        ) from error
