@@ -23,16 +23,16 @@ from toolkit.batch.cpus import cpu_count
 from toolkit.batch.devices import choose_devices
 from toolkit.embedding.engine import Engine
 from toolkit.embedding.from_timm import from_preset
-from toolkit.embedding.frozen import probe_tiles
+from toolkit.embedding.frozen import synthetic_tiles
 from toolkit.embedding.presets import PRESETS
 from toolkit.embedding.registry import load_encoder
 
 SHARD = 512
 
 
-def synthetic_tiles(count):
+def jpeg_tiles(count):
     """Crops of drawn glass and tissue, as JPEG at the toolkit's settings."""
-    rng, sheets, tiles = np.random.default_rng(0), probe_tiles(448).numpy(), []
+    rng, sheets, tiles = np.random.default_rng(0), synthetic_tiles(448).numpy(), []
     for number in range(count):
         x, y = rng.integers(0, 224, 2)
         crop = sheets[number % len(sheets), y : y + 224, x : x + 224]
@@ -84,8 +84,8 @@ def engine_rate(engine, tiles, count):
 
         def embed_slide(shards):
             archives = (path.read_bytes() for _ in range(shards))
-            pieces = (([archive[span] for span in spans], None) for archive in archives)
-            return sum(len(features) for features, _ in engine.embed(pieces))
+            chunks = (([archive[span] for span in spans], None) for archive in archives)
+            return sum(len(features) for features, _ in engine.embed(chunks))
 
         slides = [max(count // len(tiles) // engine.slides_at_once, 1)] * engine.slides_at_once
         start = time.perf_counter()
@@ -112,7 +112,7 @@ def main():
         for layer in encoder.module.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.weight.uniform_(0.4, 0.8)
-    tiles = synthetic_tiles(min(SHARD, options.tiles))
+    tiles = jpeg_tiles(min(SHARD, options.tiles))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         expected, _ = plain_loop(encoder, tiles, len(tiles), device)
     _, plain = plain_loop(encoder, tiles, max(options.tiles // 5, len(tiles)), device)

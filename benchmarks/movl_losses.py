@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from benchmarks.common import data_folder
+from toolkit import MovlSettings
 from toolkit.embedding.registry import load_encoder
 from toolkit.models.movl.backbone import Backbone
 from toolkit.models.movl.fit import Fit
 from toolkit.models.movl.learner import Examples, Learner
 from toolkit.models.movl.losses import LOSSES, LossFunction, cross_entropy, joint, probability_of
 from toolkit.models.movl.probe import blank_probe
-from toolkit.models.movl.settings import MovlSettings
 
 IMAGES = 3072
 SETTINGS = MovlSettings(epochs=1, batch_size=64, learning_rate=0.01)

@@ -4,7 +4,7 @@
     python -m benchmarks.movl_speed --gradients RUN
 
 Each recipe runs in a process of its own. Training starts from a blank probe, where every image is
-passed backwards. With RUN, a finished `mix` run on blood28, it also starts from that run's state.
+backpropagated. With RUN, a finished `mix` run on blood28, it also starts from that run's state.
 The second form compares the two recipes' gradients in that state.
 """
 
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.common import data_folder, measure
+from toolkit import MovlSettings
 from toolkit.batch.devices import choose_device
 from toolkit.embedding.encoder import Normalise
 from toolkit.embedding.registry import load_encoder
@@ -28,7 +29,7 @@ from toolkit.models.movl.learner import Examples, Learner
 from toolkit.models.movl.losses import joint
 from toolkit.models.movl.probe import Probe, blank_probe
 from toolkit.models.movl.prompt import Prompt
-from toolkit.models.movl.settings import BATCH_SIZE, MovlSettings
+from toolkit.models.movl.settings import BATCH_SIZE
 
 EPOCHS, PLAIN_STEPS, FAST_STEPS = MovlSettings().epochs, 2, 4
 
@@ -70,7 +71,7 @@ class Bench:
         data, random = Examples(read, self.labels, plain), np.random.default_rng(0)
         return lambda rows: learner.backward("mix", data, rows, random)
 
-    def seconds_an_image(self, backward: Callable[[np.ndarray], object], steps: int) -> float:
+    def seconds_per_image(self, backward: Callable[[np.ndarray], object], steps: int) -> float:
         optimiser = torch.optim.AdamW([self.prompt.values, *self.probe.parameters()], 1e-3)
         backward(np.arange(16))
         start = time.perf_counter()
@@ -81,26 +82,26 @@ class Bench:
         self.prompt.values.cpu()  # waits for a GPU
         return (time.perf_counter() - start) / (steps * BATCH_SIZE)
 
-    def images_a_second(self, recipe: str) -> float:
+    def images_per_second(self, recipe: str) -> float:
         """The fast path is charged its share of the one pass over the plain images."""
         if recipe == "plain":
-            return 1 / self.seconds_an_image(self.plain_backward, PLAIN_STEPS)
+            return 1 / self.seconds_per_image(self.plain_backward, PLAIN_STEPS)
         with Backbone(self.encoder, self.device, recipe) as runner:
             start, count = time.perf_counter(), FAST_STEPS * BATCH_SIZE
             backward = self.fast_backward(runner, count)
             share = (time.perf_counter() - start) / count / EPOCHS
-            return 1 / (share + self.seconds_an_image(backward, FAST_STEPS))
+            return 1 / (share + self.seconds_per_image(backward, FAST_STEPS))
 
     def compare_gradients(self) -> None:
         rows = np.arange(BATCH_SIZE)
         self.plain_backward(rows)
         found: dict[str, Tensor] = {"plain": self.prompt.values.grad}
-        for name, precision, doubt in (
+        for name, precision, threshold in (
             ("fp32", "fp32", 1e-30),
-            ("default", "auto", learner_module.DOUBT),
-            ("default, sparing no image", "auto", 1e-30),
+            ("default", "auto", learner_module.SAMPLING_THRESHOLD),
+            ("default, without importance sampling", "auto", 1e-30),
         ):
-            learner_module.DOUBT = doubt
+            learner_module.SAMPLING_THRESHOLD = threshold
             with Backbone(self.encoder, self.device, precision) as runner:
                 self.fast_backward(runner, BATCH_SIZE)(rows)
             found[name] = self.prompt.values.grad
@@ -111,7 +112,7 @@ class Bench:
 def main() -> None:
     match sys.argv[1:]:
         case ["--time", recipe, *run]:
-            print(Bench(*run or [None]).images_a_second(recipe))
+            print(Bench(*run or [None]).images_per_second(recipe))
         case ["--gradients", run]:
             Bench(run).compare_gradients()
         case run:

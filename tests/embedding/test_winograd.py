@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from toolkit.embedding.winograd import Winograd
+from toolkit.embedding.kernels.winograd import Winograd
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 7, 7), (2, 13, 6), (5, 56, 56)])

@@ -40,7 +40,7 @@ def normalised(encoder, pixels, size):
     return (images.clamp(0, 1) - mean) / std
 
 
-def gradients(encoder, precision, *, count=20, device=CPU, lots=0, **changes):
+def gradients(encoder, precision, *, count=20, device=CPU, seed=0, **changes):
     """The fast path's loss and gradients, and those of plain autograd in fp32."""
     settings = MovlSettings(prompt_size=7, init="random", **changes)
     rows = np.arange(count)
@@ -52,7 +52,7 @@ def gradients(encoder, precision, *, count=20, device=CPU, lots=0, **changes):
             "mix",
             Examples(PIXELS.__getitem__, LABELS, plain.numpy()),
             rows,
-            np.random.default_rng(lots),
+            np.random.default_rng(seed),
         )
     fast = [loss, learner.prompt.values.grad.cpu(), learner.probe.weight.grad.cpu()]
 
@@ -60,7 +60,7 @@ def gradients(encoder, precision, *, count=20, device=CPU, lots=0, **changes):
     logits = (
         encoder.module(
             prompt.frame(normalised(encoder, PIXELS[rows], prompt.image_size))
-            + prompt.pattern(np.random.default_rng(lots).random(2))
+            + prompt.pattern(np.random.default_rng(seed).random(2))
         )
         @ weight.T
     )
@@ -206,11 +206,11 @@ def test_the_gradient_on_cuda_agrees_with_the_cpu(precision):
     assert torch.cosine_similarity(fast[1], plain[1], 0) > 0.9
 
 
-def test_passing_images_backwards_by_lot_is_unbiased(monkeypatch, backbone):
+def test_importance_sampled_backpropagation_is_unbiased(monkeypatch, backbone):
     encoder = load_encoder(backbone)
-    monkeypatch.setattr(Backbone, "skips_images", True)
-    monkeypatch.setattr(learner_module, "DOUBT", 2.0)  # about one image in three
-    draws = [gradients(encoder, "fp32", lots=seed) for seed in range(60)]
+    monkeypatch.setattr(Backbone, "can_skip_backward", True)
+    monkeypatch.setattr(learner_module, "SAMPLING_THRESHOLD", 2.0)  # about one image in three
+    draws = [gradients(encoder, "fp32", seed=seed) for seed in range(60)]
     _, prompt, probe = draws[0][1]
     errors = torch.stack([fast[1] - prompt for fast, _ in draws]) / prompt.norm()
     assert errors.norm(dim=1).mean() > 0.8

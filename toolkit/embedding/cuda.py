@@ -1,4 +1,4 @@
-"""Feeding GPUs. Each has several lanes, so that one decodes or copies while another computes."""
+"""GPU workers. Each GPU has several, so that one decodes or copies while another computes."""
 
 import logging
 import time
@@ -16,12 +16,12 @@ from toolkit.embedding.frozen import Frozen
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-LANES_PER_GPU = 3
+WORKERS_PER_GPU = 3
 BATCH = 256
 _DECODE_CHUNK = 16
 
 
-class CudaLane:
+class CudaWorker:
     """A stream with its own pinned buffer and its own recorded CUDA graph."""
 
     def __init__(self, network: Frozen, batch: int, size: int, decoders: Executor) -> None:
@@ -72,15 +72,15 @@ class CudaLane:
         self._pixels.copy_(self._host, non_blocking=True)
 
 
-def build_lanes(
+def build_workers(
     networks: Sequence[Frozen], size: int, decoders: Executor
-) -> tuple[list[CudaLane], int]:
-    """The lanes and their batch size, which is halved until they fit in memory."""
+) -> tuple[list[CudaWorker], int]:
+    """The workers and their batch size, which is halved until they fit in memory."""
     torch.backends.cudnn.benchmark = True
     return shrink_to_fit(
         lambda batch: [
-            CudaLane(network, batch, size, decoders)
-            for _ in range(LANES_PER_GPU)
+            CudaWorker(network, batch, size, decoders)
+            for _ in range(WORKERS_PER_GPU)
             for network in networks
         ]
     )
@@ -97,23 +97,23 @@ def shrink_to_fit(build: Callable[[int], T]) -> tuple[T, int]:
     raise Refused("The encoder does not fit in the GPU's memory. Free it, or use --device cpu.")
 
 
-def choose_decoder(lanes: Sequence[CudaLane], images: Sequence[bytes]) -> None:
-    """Race nvJPEG against the CPU's cores on real tiles. It must agree with them, and win."""
+def choose_decoder(workers: Sequence[CudaWorker], images: Sequence[bytes]) -> None:
+    """Use nvJPEG if, on real tiles, it agrees with decoding on the CPU and is faster."""
 
-    def race(on_gpu: bool) -> tuple[float, Tensor]:
-        for lane in lanes:
-            lane.decodes_on_gpu = on_gpu
-        features = lanes[0](images)
+    def timed(on_gpu: bool) -> tuple[float, Tensor]:
+        for worker in workers:
+            worker.decodes_on_gpu = on_gpu
+        features = workers[0](images)
         start = time.perf_counter()
-        with ThreadPoolExecutor(len(lanes)) as threads:
-            list(threads.map(lambda lane: [lane(images) for _ in range(2)], lanes))
+        with ThreadPoolExecutor(len(workers)) as threads:
+            list(threads.map(lambda worker: [worker(images) for _ in range(2)], workers))
         return time.perf_counter() - start, features
 
-    cpu_seconds, expected = race(on_gpu=False)
+    cpu_seconds, expected = timed(on_gpu=False)
     try:
-        gpu_seconds, found = race(on_gpu=True)
+        gpu_seconds, found = timed(on_gpu=True)
         agrees = bool(torch.cosine_similarity(found, expected).min() >= 0.9999)
     except (SlideError, RuntimeError):
         gpu_seconds, agrees = 0, False
-    for lane in lanes:
-        lane.decodes_on_gpu = agrees and gpu_seconds < 0.9 * cpu_seconds
+    for worker in workers:
+        worker.decodes_on_gpu = agrees and gpu_seconds < 0.9 * cpu_seconds

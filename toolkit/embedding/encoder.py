@@ -18,7 +18,7 @@ class Encoder:
 
     `head` maps features to the classes of pretraining, and `text` maps phrases to features.
     An adapted encoder has a `prompt`, from pixels of any size to prompted pixels at `size`, and
-    `saw` tells by a slide's id and its folder in a dataset whether its labels shaped it.
+    `saw` tells from a slide's id and its folder in a dataset whether it was trained on that slide.
     """
 
     name: str
@@ -36,7 +36,7 @@ class Encoder:
 
     @cached_property
     def weights(self) -> str:
-        """A hash of the tensors that shape the features, whichever file they came from."""
+        """A hash of the tensors that determine the features, whichever file they came from."""
         digest = hashlib.sha256()
         head = {t.data_ptr() for t in self.head.parameters()} if self.head is not None else set()
         prompt = self.prompt.state_dict(prefix="prompt.") if self.prompt else {}

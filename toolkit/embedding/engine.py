@@ -1,4 +1,4 @@
-"""Keeps an encoder busy: batches of encoded tiles go to whichever lane is free."""
+"""Runs an encoder in parallel: batches of encoded tiles go to whichever worker is free."""
 
 import queue
 import threading
@@ -18,18 +18,18 @@ from toolkit.batch.memory import keep_freed_memory
 from toolkit.embedding import cuda
 from toolkit.embedding.decode import decode_into
 from toolkit.embedding.encoder import Encoder
-from toolkit.embedding.frozen import Frozen, choose_precision, probe_tiles
+from toolkit.embedding.frozen import Frozen, choose_precision, synthetic_tiles
 
 T = TypeVar("T")
-Lane = Callable[[Sequence[bytes]], Tensor]
+Worker = Callable[[Sequence[bytes]], Tensor]
 
 # A fused ResNet is fastest while its activations stay in the cache. Other networks are mostly
-# matrix products, which want rows enough to pay for reading their weights.
+# matrix products, which need larger batches to amortise reading their weights.
 FUSED_CPU_BATCH, CPU_BATCH = 2, 16
 
 
 class Engine:
-    """On a CPU each core is a lane of its own, which beats all cores sharing each batch."""
+    """On a CPU each core runs its own batches, which is faster than sharing each batch."""
 
     def __init__(
         self,
@@ -44,34 +44,34 @@ class Engine:
         devices, threads = choose_devices(device), threads or cpu_count()
         self._saved = torch.get_num_threads(), torch.backends.cudnn.allow_tf32
         torch.set_num_threads(threads)
-        torch.backends.cudnn.allow_tf32 = False  # fp32 has to mean fp32
+        torch.backends.cudnn.allow_tf32 = False  # TF32 would round fp32 to 10 bits
         self.device, self._size = devices[0].type, size
         self.precision = choose_precision(encoder, devices[0], precision, size)
         networks = [Frozen(encoder, device, self.precision) for device in devices]
 
         torch.set_num_threads(1)
         self._decoders = single_threaded_pool(threads)
-        self._to_race: list[cuda.CudaLane] = []
-        lanes: Sequence[Lane]
+        self._nvjpeg_candidates: list[cuda.CudaWorker] = []
+        workers: Sequence[Worker]
         if self.device == "cuda":
-            lanes, self.batch = cuda.build_lanes(networks, size, self._decoders)
+            workers, self.batch = cuda.build_workers(networks, size, self._decoders)
             if self.precision != "fp32":  # nvJPEG's pixels differ from libjpeg's by a grey level
-                self._to_race = lanes
-            features = networks[0](probe_tiles(size)[:1].to(devices[0]))
+                self._nvjpeg_candidates = workers
+            features = networks[0](synthetic_tiles(size)[:1].to(devices[0]))
         else:
-            shrunk = CPU_BATCH * 224**2 // (encoder.size[0] * encoder.size[1])
-            self.batch = FUSED_CPU_BATCH if networks[0].fused else min(max(shrunk, 1), CPU_BATCH)
-            lanes = [lambda images: networks[0](self._decode(images))] * threads
-            features = networks[0](probe_tiles(size)[:FUSED_CPU_BATCH])
+            features = networks[0](synthetic_tiles(size)[:FUSED_CPU_BATCH])
+            scaled = CPU_BATCH * 224**2 // (encoder.size[0] * encoder.size[1])
+            self.batch = FUSED_CPU_BATCH if networks[0].fused else min(max(scaled, 1), CPU_BATCH)
+            workers = [lambda images: networks[0](self._decode(images))] * threads
         if features.ndim != 2:
             raise Refused(f"{encoder.name} gives no pooled vector for a tile. Choose another.")
         self.dim: int = features.shape[1]
-        # One slide more than devices, so that reading and writing never hold the lanes up.
+        # One slide more than devices, so that reading and writing never stall the workers.
         self.slides_at_once = 1 + len(devices) * (2 if self.device == "cuda" else 1)
-        self._threads, self._race_lock = single_threaded_pool(len(lanes)), threading.Lock()
-        self._free: queue.SimpleQueue[Lane] = queue.SimpleQueue()
-        for lane in lanes:
-            self._free.put(lane)
+        self._threads, self._decoder_lock = single_threaded_pool(len(workers)), threading.Lock()
+        self._free: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in workers:
+            self._free.put(worker)
 
     def __enter__(self) -> Self:
         return self
@@ -84,13 +84,13 @@ class Engine:
 
     def embed(
         self,
-        pieces: Iterable[tuple[Sequence[bytes], T]],
+        chunks: Iterable[tuple[Sequence[bytes], T]],
         on_batch: Callable[[int], None] = lambda tiles: None,
     ) -> Iterator[tuple[NDArray[Any], T]]:
-        """Features for each (images, anything) piece, in order. Several threads may call this."""
+        """Features for each (images, anything) chunk, in order. Several threads may call this."""
         waiting: deque[tuple[list[Future[Tensor]], T]] = deque()
         try:
-            for images, extra in pieces:
+            for images, extra in chunks:
                 self._choose_decoder(images)
                 batches = (images[i : i + self.batch] for i in range(0, len(images), self.batch))
                 waiting.append(([self._threads.submit(self._run, b) for b in batches], extra))
@@ -119,11 +119,11 @@ class Engine:
         return features.numpy(), waiting.popleft()[1]
 
     def _run(self, images: Sequence[bytes]) -> Tensor:
-        lane = self._free.get()
+        worker = self._free.get()
         try:
-            return lane(images)
+            return worker(images)
         finally:
-            self._free.put(lane)
+            self._free.put(worker)
 
     def _decode(self, images: Sequence[bytes]) -> Tensor:
         pixels = torch.empty(len(images), self._size, self._size, 3, dtype=torch.uint8)
@@ -131,13 +131,13 @@ class Engine:
         return pixels
 
     def _choose_decoder(self, images: Sequence[bytes]) -> None:
-        """Once, on the first tiles, and before any lane is in use."""
-        with self._race_lock:
-            if self._to_race and images:
+        """Once, on the first tiles, and before any worker is in use."""
+        with self._decoder_lock:
+            if self._nvjpeg_candidates and images:
                 if images[0].startswith(b"\xff\xd8"):
                     batch = [images[i % len(images)] for i in range(self.batch)]
-                    cuda.choose_decoder(self._to_race, batch)
-                self._to_race = []
+                    cuda.choose_decoder(self._nvjpeg_candidates, batch)
+                self._nvjpeg_candidates = []
 
 
 def single_threaded_pool(count: int) -> ThreadPoolExecutor:

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import platform
 from collections.abc import Callable
 
 import torch
@@ -10,44 +9,51 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from toolkit.embedding.encoder import Encoder, Normalise
-from toolkit.embedding.fused import FusedResNet, is_plain_resnet
+from toolkit.embedding.kernels.fallback import has_bf16_instructions as has_bf16_instructions
+from toolkit.embedding.kernels.fallback import has_fused_kernels, try_kernels
+from toolkit.embedding.kernels.resnet import FusedResNet, is_fusable_resnet
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-MIN_PROBE_COSINE = 0.9996  # real tiles must reach 0.999, and can err twice as much as these
+MIN_COSINE = 0.9996  # on synthetic tiles: real ones must reach 0.999, and can err twice as much
 
 
 class Frozen:
-    """From N × H × W × 3 uint8 pixels to N × D float32 features. The encoder stays as it is."""
+    """From N × H × W × 3 uint8 pixels to N × D float32 features. The encoder stays as it is.
+
+    Make the first call from one thread: it packs the weights, and settles `fused`.
+    """
 
     def __init__(self, encoder: Encoder, device: torch.device, precision: str) -> None:
-        self.device, self.precision, dtype = device, precision, DTYPES[precision]
+        self.device, self.precision, self._dtype = device, precision, DTYPES[precision]
         self._normalise = Normalise(encoder).to(device)
         model = getattr(encoder.module, "model", None)
-        self.fused = is_plain_resnet(model) and has_fused_kernels(device, dtype)
+        self.fused = is_fusable_resnet(model) and has_fused_kernels(device, self._dtype)
         self._network: Callable[[Tensor], Tensor] = (
-            FusedResNet(model, self._normalise, device, dtype)
+            FusedResNet(model, self._normalise, device, self._dtype)
             if self.fused
-            else cast_weights(encoder.module, device, dtype)
+            else cast_weights(encoder.module, device, self._dtype)
         )
+        self._fallback = encoder.module if self.fused else None  # until the kernels have run once
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        if self._fallback is not None:
+            features = try_kernels(lambda: self._forward(pixels))
+            module, self._fallback = self._fallback, None
+            if features is not None:
+                return features
+            self.fused, self._network = False, cast_weights(module, self.device, self._dtype)
+        return self._forward(pixels)
 
     @torch.inference_mode()
-    def __call__(self, pixels: Tensor) -> Tensor:
+    def _forward(self, pixels: Tensor) -> Tensor:
         pixels = pixels.permute(0, 3, 1, 2)
         if self.fused:
             return self._network(self._normalise.resize(pixels))
         images, mixed = self._normalise(pixels), self.precision != "fp32"
-        with torch.autocast(self.device.type, DTYPES[self.precision], mixed, cache_enabled=False):
+        with torch.autocast(self.device.type, self._dtype, mixed, cache_enabled=False):
             return self._network(images).float()
-
-
-def has_fused_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    if device.type == "cuda":
-        return torch.version.hip is None and dtype != torch.bfloat16
-    if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():
-        return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and has_bf16_instructions())
 
 
 def cast_weights(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
@@ -69,39 +75,34 @@ def cast_weights(module: nn.Module, device: torch.device, dtype: torch.dtype) ->
 
 
 class _FullPrecisionConv(nn.Conv2d):
-    """For the layer that sees the pixels: bf16 keeps only every other grey level of glass."""
+    """For the first layer: bf16 keeps only every other grey level of bright pixels."""
 
     def forward(self, images: Tensor) -> Tensor:
         with torch.autocast(images.device.type, enabled=False):
             return super().forward(images.float())
 
 
-def has_bf16_instructions() -> bool:
-    """Without them bf16 is emulated, and slower than fp32."""
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
-
-
-def choose_precision(encoder: Encoder, device: torch.device, asked: str, size: int) -> str:
+def choose_precision(encoder: Encoder, device: torch.device, requested: str, size: int) -> str:
     """`auto` takes the fastest precision at which this encoder still matches fp32."""
-    if asked != "auto":
-        return asked
+    if requested != "auto":
+        return requested
     if device.type == "cuda":
         candidates = ["fp16", "bf16"][: 1 + torch.cuda.is_bf16_supported(including_emulation=False)]
     else:
         candidates = ["bf16"] if has_bf16_instructions() else []
     if not candidates:
         return "fp32"
-    pixels = probe_tiles(size).to(device)
+    pixels = synthetic_tiles(size).to(device)
     exact = Frozen(encoder, device, "fp32")(pixels)
     for precision in candidates:
         cosine = functional.cosine_similarity(Frozen(encoder, device, precision)(pixels), exact)
-        if cosine.min() >= MIN_PROBE_COSINE:
+        if cosine.min() >= MIN_COSINE:
             return precision
-        log.info(f"{encoder.name} is not exact enough in {precision} (cosine {cosine.min():.4f}).")
+        log.info(f"{encoder.name} is too inaccurate in {precision} (cosine {cosine.min():.4f}).")
     return "fp32"
 
 
-def probe_tiles(size: int) -> Tensor:
+def synthetic_tiles(size: int) -> Tensor:
     """Synthetic glass, fat, stroma and dense nuclei. Flat tiles suffer most from rounding."""
     generator = torch.Generator().manual_seed(0)
     blobs = functional.interpolate(

@@ -1,4 +1,4 @@
-"""A backbone at work on one device, and the lanes that feed it pieces of a batch."""
+"""Runs a backbone on one device, on micro-batches: parts of a batch that fit in memory."""
 
 import copy
 from collections import defaultdict, deque
@@ -17,20 +17,21 @@ from toolkit.batch.cpus import cpu_count
 from toolkit.batch.memory import keep_freed_memory
 from toolkit.embedding.encoder import Encoder, Normalise
 from toolkit.embedding.engine import single_threaded_pool
-from toolkit.embedding.frozen import DTYPES, cast_weights, has_bf16_instructions, has_fused_kernels
-from toolkit.embedding.fused import is_plain_resnet
+from toolkit.embedding.frozen import DTYPES, cast_weights
+from toolkit.embedding.kernels.fallback import has_bf16_instructions, has_fused_kernels, try_kernels
+from toolkit.embedding.kernels.resnet import is_fusable_resnet
+from toolkit.embedding.kernels.resnet_backward import PromptedResNet
 from toolkit.models.movl.data.pixels import Read
 from toolkit.models.movl.prompt import Prompt
-from toolkit.models.movl.resnet import PromptedResNet
 from toolkit.models.movl.settings import BATCH_SIZE
 
 S = TypeVar("S")
 T = TypeVar("T")
 
-# Images in one piece: on a CPU few enough for the cache, and everywhere few enough for memory.
-CPU_PIECE, TUNED_CPU_PIECE, CUDA_PIECE = 16, 32, 128
+# Micro-batch sizes. On a CPU the activations should fit in the cache.
+CPU_MICRO_BATCH, TUNED_CPU_MICRO_BATCH, CUDA_MICRO_BATCH = 16, 32, 128
 LARGE_PARAMETERS = 100_000_000
-PIECES_AHEAD = 4
+PREFETCH = 4
 
 
 class Backbone:
@@ -41,42 +42,51 @@ class Backbone:
     ) -> None:
         keep_freed_memory()
         self.encoder, self.device = encoder, device
-        self.precision = _fastest(device) if precision == "auto" else precision
+        self.precision = _fastest_precision(device) if precision == "auto" else precision
         self.dtype, self._exact = DTYPES[self.precision], precision == "fp32"
         self._resizers: dict[tuple[int, int], Normalise] = {}
         self._fused: PromptedResNet | None = None
         self.module: nn.Module = encoder.module
         model, on_cpu = getattr(encoder.module, "model", None), device.type == "cpu"
-        self.piece = (TUNED_CPU_PIECE if tuned else CPU_PIECE) if on_cpu else CUDA_PIECE
+        cpu_size = TUNED_CPU_MICRO_BATCH if tuned else CPU_MICRO_BATCH
+        self.micro_batch_size = cpu_size if on_cpu else CUDA_MICRO_BATCH
         if sum(p.numel() for p in encoder.module.parameters()) > LARGE_PARAMETERS:
-            self.piece //= 4
+            self.micro_batch_size //= 4
         if tuned:
             self.module = copy.deepcopy(encoder.module).to(device).requires_grad_()
-        elif on_cpu and is_plain_resnet(model) and has_fused_kernels(device, self.dtype):
+        elif on_cpu and is_fusable_resnet(model) and has_fused_kernels(device, self.dtype):
             self._fused = PromptedResNet(encoder, self.dtype)
         else:
             self.module = cast_weights(encoder.module, device, self.dtype)
-        self._in_lanes, self._cores = on_cpu and not tuned, cpu_count()
-        if self._in_lanes:  # no core should go without a piece
-            self.piece = min(self.piece, max(BATCH_SIZE // self._cores, 2))
+        self._one_per_core, self._cores = on_cpu and not tuned, cpu_count()
+        if self._one_per_core:  # every core should get a micro-batch
+            self.micro_batch_size = min(self.micro_batch_size, max(BATCH_SIZE // self._cores, 2))
         self._threads = single_threaded_pool(self._cores)
 
     def __enter__(self) -> Self:
         self._saved = torch.get_num_threads(), torch.backends.cudnn.benchmark
         torch.backends.cudnn.benchmark = True
         torch.set_num_threads(1)
-        images = torch.zeros(self.piece if self._fused else 1, 3, *self.encoder.size)
-        pattern = torch.zeros_like(images[:1], requires_grad=bool(self._fused))
         self.module.eval()
+        dim = try_kernels(self._warm_up) if self._fused else self._warm_up()
+        if dim is None:
+            self._fused, self.module = None, cast_weights(self.module, self.device, self.dtype)
+            dim = self._warm_up()
+        self.dim: int = dim
+        if not self._one_per_core:
+            list(self._threads.map(lambda _: torch.get_num_threads(), range(self._cores)))
+            torch.set_num_threads(self._cores)
+        return self
+
+    def _warm_up(self) -> int:
+        """The number of features. The fused kernels pack their weights, in both directions."""
+        images = torch.zeros(self.micro_batch_size if self._fused else 1, 3, *self.encoder.size)
+        pattern = torch.zeros_like(images[:1], requires_grad=bool(self._fused))
         with torch.set_grad_enabled(bool(self._fused)):
             features = self(images.to(self.device), pattern.to(self.device))
             if self._fused:
                 features.sum().backward()
-        self.dim: int = features.shape[1]
-        if not self._in_lanes:
-            list(self._threads.map(lambda _: torch.get_num_threads(), range(self._cores)))
-            torch.set_num_threads(self._cores)
-        return self
+        return features.shape[1]
 
     def __exit__(self, *_: object) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -94,49 +104,49 @@ class Backbone:
         return features.float()
 
     @property
-    def skips_images(self) -> bool:
-        """Whether it pays, and is allowed, to spare an image the way back."""
+    def can_skip_backward(self) -> bool:
+        """Only the fused kernels save time by skipping an image, and fp32 must stay exact."""
         return self._fused is not None and not self._exact
 
     def features(self, read: Read, rows: Array, prompt: Prompt | None) -> Iterator[Tensor]:
-        """The features of `rows`, a piece at a time and without gradients."""
+        """The features of `rows`, a micro-batch at a time and without gradients."""
         pattern = prompt.pattern().detach().to(self.device) if prompt else None
         work = torch.no_grad()(lambda images, _: self(images, pattern))
-        return self.map(work, read, self.pieces(rows), prompt)
+        return self.map(work, read, self.micro_batches(rows), prompt)
 
-    def pieces(self, rows: Array) -> list[Array]:
-        return np.array_split(rows, -(-len(rows) // self.piece))
+    def micro_batches(self, rows: Array) -> list[Array]:
+        return np.array_split(rows, -(-len(rows) // self.micro_batch_size))
 
     def map(
         self,
         work: Callable[[Tensor, Array], T],
         read: Read,
-        pieces: Iterable[Array],
+        micro_batches: Iterable[Array],
         prompt: Prompt | None,
     ) -> Iterator[T]:
-        """`work(images, rows)` for each piece, in order. With a prompt, images come framed.
+        """`work(images, rows)` for each micro-batch, in order. Images leave room for `prompt`.
 
-        On a CPU each core takes whole pieces, which beats all cores sharing each one. Otherwise
-        the cores decode ahead, and the pixels are resized on the device.
+        On a CPU each core takes whole micro-batches, which is faster than sharing each one.
+        Otherwise the cores decode ahead, and the pixels are resized on the device.
         """
 
         def finish(pixels: Sequence[Array], rows: Array) -> T:
             images = self._resized(pixels, prompt.image_size if prompt else self.encoder.size)
             return work(prompt.frame(images) if prompt else images, rows)
 
-        if self._in_lanes:
-            return _ahead(
+        if self._one_per_core:
+            return _prefetched(
                 (
                     self._threads.submit(lambda r: finish([read(at) for at in r], r), rows)
-                    for rows in pieces
+                    for rows in micro_batches
                 ),
                 Future.result,
-                PIECES_AHEAD * self._cores,
+                PREFETCH * self._cores,
             )
-        return _ahead(
-            (([self._threads.submit(read, at) for at in rows], rows) for rows in pieces),
-            lambda piece: finish([image.result() for image in piece[0]], piece[1]),
-            PIECES_AHEAD,
+        return _prefetched(
+            (([self._threads.submit(read, at) for at in rows], rows) for rows in micro_batches),
+            lambda job: finish([image.result() for image in job[0]], job[1]),
+            PREFETCH,
         )
 
     def _resized(self, pixels: Sequence[Array], size: tuple[int, int]) -> Tensor:
@@ -146,13 +156,13 @@ class Backbone:
         for at, image in enumerate(pixels):
             by_shape[image.shape].append(at)
         images = torch.empty(len(pixels), *size, 3, device=self.device).permute(0, 3, 1, 2)
-        for alike in by_shape.values():
-            stacked = torch.from_numpy(np.stack([pixels[at] for at in alike])).to(self.device)
-            images[alike] = self._resizers[size](stacked.permute(0, 3, 1, 2))
+        for same_shape in by_shape.values():
+            stacked = torch.from_numpy(np.stack([pixels[at] for at in same_shape])).to(self.device)
+            images[same_shape] = self._resizers[size](stacked.permute(0, 3, 1, 2))
         return images
 
 
-def _ahead(started: Iterable[S], collect: Callable[[S], T], count: int) -> Iterator[T]:
+def _prefetched(started: Iterable[S], collect: Callable[[S], T], count: int) -> Iterator[T]:
     waiting: deque[S] = deque()
     for job in started:
         waiting.append(job)
@@ -162,7 +172,7 @@ def _ahead(started: Iterable[S], collect: Callable[[S], T], count: int) -> Itera
         yield collect(waiting.popleft())
 
 
-def _fastest(device: torch.device) -> str:
+def _fastest_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return "bf16" if has_bf16_instructions() else "fp32"

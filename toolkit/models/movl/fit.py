@@ -27,12 +27,12 @@ log = logging.getLogger(__name__)
 
 WARM_UP_STEPS = 10
 SECONDS_BETWEEN_CHECKPOINTS = 30
-SMALL_MODEL = 10_000_000  # values; larger models are saved less often, in proportion
+SMALL_MODEL = 10_000_000  # parameters; larger models are saved less often, in proportion
 
 
 @dataclass
 class History:
-    """How far training is. `loss` and `seconds` are sums over the epoch that is under way."""
+    """Training progress. `loss` and `seconds` are sums over the epoch that is under way."""
 
     step: int = 0
     loss: float = 0.0
@@ -42,7 +42,7 @@ class History:
 
 
 def schedule(step: int, steps: int) -> float:
-    """The share of the learning rate: a linear warm-up, then half a cosine."""
+    """The learning rate's multiplier: a linear warm-up, then half a cosine."""
     if step < WARM_UP_STEPS:
         return (step + 1) / WARM_UP_STEPS
     return (1 + math.cos(math.pi * (step - WARM_UP_STEPS) / (steps - WARM_UP_STEPS))) / 2
@@ -122,20 +122,20 @@ class Fit:
     def _end_epoch(self, phase: Phase) -> None:
         history, labels = self.history, self.data.labels[self.val]
         probabilities = self.learner.probabilities(phase, self.data, self.val)
-        own = probabilities[np.arange(len(labels)), labels]
+        p_true = probabilities[np.arange(len(labels)), labels]
         row: dict[str, Any] = {
             "epoch": len(history.curve) + 1,
             "phase": phase,
             "loss": history.loss / len(self.train),
-            "val_loss": float(-np.log(np.maximum(own, 1e-30)).mean()),
+            "val_loss": float(-np.log(np.maximum(p_true, 1e-30)).mean()),
             "val_accuracy": float((probabilities.argmax(1) == labels).mean()),
             "seconds": history.seconds,
         }
         history.curve.append(row)
         history.loss = history.seconds = 0.0
         # An earlier phase has no prompt yet, so its epochs are not the model that was asked for.
-        rivals = (earlier for earlier in history.curve if earlier["phase"] == phase)
-        if max(rivals, key=lambda r: (r["val_accuracy"], -r["val_loss"])) is row:
+        candidates = (earlier for earlier in history.curve if earlier["phase"] == phase)
+        if max(candidates, key=lambda r: (r["val_accuracy"], -r["val_loss"])) is row:
             history.best_epoch = row["epoch"]
             self.best = {name: t.clone() for name, t in self.learner.state_dict().items()}
         self._log(
@@ -168,8 +168,8 @@ class Fit:
                 f"{self.checkpoint} is damaged ({error}). Delete it to start over."
             ) from error
         self.history = msgspec.json.decode(saved["history"].numpy().tobytes(), type=History)
-        self.learner.load_state_dict(_under("now.", saved))
-        self.best = _under("best.", saved)
+        self.learner.load_state_dict(_with_prefix("now.", saved))
+        self.best = _with_prefix("best.", saved)
         log.info(f"train: resuming after {self.history.step} steps")
         return saved
 
@@ -200,9 +200,11 @@ def _laid_out_like(parameter: Tensor, values: Tensor) -> Tensor:
 
 def _restore(optimiser: torch.optim.Optimizer, saved: dict[str, Tensor]) -> None:
     count = len(optimiser.param_groups[0]["params"])
-    state = {at: own for at in range(count) if (own := _under(f"optimiser.{at}.", saved))}
+    state = {
+        at: moments for at in range(count) if (moments := _with_prefix(f"optimiser.{at}.", saved))
+    }
     optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
 
 
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _with_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {n.removeprefix(prefix): t.clone() for n, t in tensors.items() if n.startswith(prefix)}

@@ -1,4 +1,4 @@
-"""What MoVL learns, and the gradient that one batch gives it."""
+"""MoVL's trainable parameters, and their gradients for one batch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,10 +17,10 @@ from toolkit.models.movl.probe import Probe
 from toolkit.models.movl.prompt import build_prompt
 from toolkit.models.movl.settings import MovlSettings, Phase
 
-# An image whose own class lacks less than this of certainty has a small gradient. It is passed
-# backwards through the backbone only by lot, and then counts for those that were not. The mean
-# stays right, and the noise is less than 16-bit rounding's. `--precision fp32` passes every image.
-DOUBT = 0.15
+# Importance-sampled backpropagation. An image with 1 − p(true class) below this threshold has a
+# small gradient, so it is backpropagated with probability (1 − p) / threshold, and weighted by the
+# inverse. That is unbiased, and adds less noise than 16-bit rounding. fp32 never samples.
+SAMPLING_THRESHOLD = 0.15
 FP16_LOSS_SCALE = 256.0
 FEATURE_ROWS = 4096
 
@@ -62,31 +62,31 @@ class Learner(nn.Module):
         """Set the gradients of a batch's mean loss, and return that loss."""
         parameters, device = list(self.trained(phase).values()), self.runner.device
         scale = FP16_LOSS_SCALE if self.runner.precision == "fp16" else 1.0
-        spot = random.random(), random.random()
-        lots = dict(zip(batch, random.random(len(batch)), strict=True))
+        position = random.random(), random.random()
+        draws = dict(zip(batch, random.random(len(batch)), strict=True))
         self.train()
 
         def gradients(features: Tensor, rows: Array) -> list[Tensor]:
             labels = torch.from_numpy(data.labels[rows]).to(device)
             if phase in ("vp", "mix"):
                 plain = None if self.settings.loss == "ce" else data.plain_features(rows)
-                own_lots = torch.tensor([lots[row] for row in rows])
-                loss = self._prompted_loss(features, labels, plain, own_lots).sum()
+                row_draws = torch.tensor([draws[row] for row in rows])
+                loss = self._prompted_loss(features, labels, plain, row_draws).sum()
             else:
                 loss = functional.cross_entropy(self.probe(features), labels, reduction="sum")
             found = torch.autograd.grad(loss * scale, parameters, materialize_grads=True)
             return [loss.detach() * scale, *found]
 
         def through_backbone(images: Tensor, rows: Array) -> list[Tensor]:
-            pattern = self.prompt.pattern(spot) if self.prompt else None
+            pattern = self.prompt.pattern(position) if self.prompt else None
             return gradients(self.runner(images, pattern), rows)
 
         if phase == "lp":
             totals = gradients(data.plain_features(batch).to(device), batch)
         else:
-            # Pieces are added in order, so the result does not depend on which core was first.
-            pieces = self.runner.pieces(batch)
-            results = self.runner.map(through_backbone, data.read, pieces, self.prompt)
+            # Gradients are summed in order, so the result does not depend on thread timing.
+            micro_batches = self.runner.micro_batches(batch)
+            results = self.runner.map(through_backbone, data.read, micro_batches, self.prompt)
             totals = next(results)
             for more in results:
                 totals = [total + part for total, part in zip(totals, more, strict=True)]
@@ -96,14 +96,14 @@ class Learner(nn.Module):
         return float(loss)
 
     def _prompted_loss(
-        self, features: Tensor, labels: Tensor, plain: Tensor | None, lots: Tensor
+        self, features: Tensor, labels: Tensor, plain: Tensor | None, draws: Tensor
     ) -> Tensor:
         with torch.no_grad():
             logits = self.probe(features)
             reference = logits if plain is None else self.probe(plain.to(features.device))
-        if self.runner.skips_images:
-            chance = ((1 - probability_of(labels, logits)) / DOUBT).clamp(max=1)
-            weight = torch.where(lots < chance, 1 / chance, 0)[:, None]
+        if self.runner.can_skip_backward:
+            probability = ((1 - probability_of(labels, logits)) / SAMPLING_THRESHOLD).clamp(max=1)
+            weight = torch.where(draws < probability, 1 / probability, 0)[:, None]
             features = features.detach() + weight * (features - features.detach())
         loss = LOSSES[self.settings.loss]
         return loss(self.probe(features), reference, labels, self.settings.alpha)

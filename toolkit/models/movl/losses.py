@@ -16,12 +16,12 @@ def cross_entropy(prompted: Tensor, plain: Tensor, labels: Tensor, alpha: float)
 def joint(prompted: Tensor, plain: Tensor, labels: Tensor, alpha: float) -> Tensor:
     """Cross-entropy and a discrepancy term. The formula is this project's own.
 
-    Where the plain image is classified rightly, the term is how far the prompted one lags behind
-    it. Where it is not, the term is the prompted image's belief in that same wrong class.
+    If the plain image is classified correctly, the term is the probability of the true class that
+    the prompt loses. Otherwise it is the prompted image's probability of the same wrong class.
     """
-    guess = plain.argmax(1)
-    lag = (probability_of(labels, plain) - probability_of(labels, prompted)).relu()
-    term = torch.where(guess == labels, lag, probability_of(guess, prompted))
+    predicted = plain.argmax(1)
+    lost = (probability_of(labels, plain) - probability_of(labels, prompted)).relu()
+    term = torch.where(predicted == labels, lost, probability_of(predicted, prompted))
     return cross_entropy(prompted, plain, labels, alpha) + alpha * term
 
 

@@ -1,4 +1,4 @@
-"""The linear probe, and the fixed ones that a prompt alone is trained against."""
+"""The linear probe, and the fixed classifiers that `vp` trains a prompt against."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -65,7 +65,7 @@ def check_matchable(
 
 
 def text_probe(encoder: Encoder, classes: Sequence[str], class_text: Mapping[str, str]) -> Probe:
-    """Scores each class by the likeness of the image to its phrase."""
+    """Scores each class by the cosine similarity of the image to its phrase."""
     assert encoder.text
     phrases = [TEMPLATE.format(class_text.get(name, name.replace("_", " "))) for name in classes]
     directions = functional.normalize(encoder.text(phrases).float())

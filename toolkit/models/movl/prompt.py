@@ -7,13 +7,13 @@ from torch.nn import functional
 from formats.errors import Refused
 from toolkit.models.movl.settings import MovlSettings, PromptKind
 
-BLANK = 0.001
+BLANK_VALUE = 0.001
 
 
 class Prompt(nn.Module):
     """A border or a square patch, `width` pixels wide. `pad` shrinks the image to fit inside it."""
 
-    places: Tensor
+    indices: Tensor
 
     def __init__(self, kind: PromptKind, width: int, size: tuple[int, int]) -> None:
         super().__init__()
@@ -26,13 +26,13 @@ class Prompt(nn.Module):
         self.kind, self.width, self.size = kind, width, size
         self.margin = width if kind == "pad" else 0
         self.image_size = (size[0] - 2 * self.margin, size[1] - 2 * self.margin)
-        own = torch.full((3, *size), is_border)
+        mask = torch.full((3, *size), is_border)
         if is_border:
-            own[:, width:-width, width:-width] = False
+            mask[:, width:-width, width:-width] = False
         else:
-            own[:, :width, :width] = True
-        self.register_buffer("places", own.flatten().nonzero()[:, 0], persistent=False)
-        self.values = nn.Parameter(torch.full((len(self.places),), BLANK))
+            mask[:, :width, :width] = True
+        self.register_buffer("indices", mask.flatten().nonzero()[:, 0], persistent=False)
+        self.values = nn.Parameter(torch.full((len(self.indices),), BLANK_VALUE))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.frame(images) + self.pattern()
@@ -41,14 +41,14 @@ class Prompt(nn.Module):
         """Images of `image_size`, with room around them for the prompt."""
         return functional.pad(images, [self.margin] * 4) if self.margin else images
 
-    def pattern(self, spot: tuple[float, float] = (0.5, 0.5)) -> Tensor:
-        """The prompt on an empty image. A random patch lies at `spot`, in shares of its range."""
+    def pattern(self, position: tuple[float, float] = (0.5, 0.5)) -> Tensor:
+        """The prompt on an empty image. A random patch lies at `position`, from 0 to 1."""
         empty = self.values.new_zeros(3 * self.size[0] * self.size[1])
-        pattern = empty.index_copy(0, self.places, self.values).view(1, 3, *self.size)
+        pattern = empty.index_copy(0, self.indices, self.values).view(1, 3, *self.size)
         if self.kind != "random-patch":
             return pattern
         room = (side - self.width + 1 for side in self.size)
-        return pattern.roll([int(at * n) for at, n in zip(spot, room, strict=True)], (2, 3))
+        return pattern.roll([int(at * n) for at, n in zip(position, room, strict=True)], (2, 3))
 
 
 def build_prompt(settings: MovlSettings, size: tuple[int, int]) -> Prompt | None:

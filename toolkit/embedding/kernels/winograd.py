@@ -16,8 +16,8 @@ _OUTPUT = torch.cat([_POWERS[:5, :4], torch.eye(4)[3:]]).T
 _TO_INPUT, _TO_KERNEL, _TO_OUTPUT = (
     torch.kron(side := matrix.contiguous(), side).float() for matrix in (_INPUT, _KERNEL, _OUTPUT)
 )
-_EVERYWHERE = 7  # the product at the points (1, 1), which every output pixel counts once
-_PIXELS_AT_ONCE = 3200  # few enough for the cache, and enough to pay for reading the weights
+_BIAS_POINT = 7  # the product at the points (1, 1), which every output pixel counts once
+_PIXELS_AT_ONCE = 3200  # few enough for the cache, and enough to amortise reading the weights
 
 
 class Winograd:
@@ -46,7 +46,7 @@ class Winograd:
         rows, columns = blocks.shape[3:5]
         products = (_TO_INPUT @ blocks.reshape(36, -1)).view(36, -1, channels) @ self._weight
         if self._bias is not None:
-            products[_EVERYWHERE] += self._bias
+            products[_BIAS_POINT] += self._bias
         pixels = (_TO_OUTPUT @ products.view(36, -1)).view(4, 4, count, rows, columns, -1)
         whole = pixels.permute(2, 3, 0, 4, 1, 5).reshape(count, 4 * rows, 4 * columns, -1)
         return whole[:, :height, :width]

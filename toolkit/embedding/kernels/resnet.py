@@ -10,16 +10,15 @@ import torch
 from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from toolkit.embedding.encoder import Normalise
-from toolkit.embedding.winograd import Winograd
+from toolkit.embedding.kernels.convolution import FusedConv
 
-_GLASS = 236
-_PLAIN = (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Identity, nn.Sequential, BasicBlock, Bottleneck)
+_BACKGROUND = 236  # the grey level of an empty slide
+_FUSABLE = (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Identity, nn.Sequential, BasicBlock, Bottleneck)
 
 
-def is_plain_resnet(model: Any) -> bool:
+def is_fusable_resnet(model: Any) -> bool:
     if type(model).__name__ != "ResNet" or model.global_pool.pool_type != "avg":
         return False
     parts = [model.bn1, model.act1, model.layer1, model.layer2, model.layer3, model.layer4]
@@ -27,54 +26,16 @@ def is_plain_resnet(model: Any) -> bool:
     shortcuts = [layer.downsample for layer in layers if getattr(layer, "downsample", None)]
     return (
         (type(model.conv1), type(model.maxpool)) == (nn.Conv2d, nn.MaxPool2d)
-        and all(type(layer) in _PLAIN for layer in layers)
+        and all(type(layer) in _FUSABLE for layer in layers)
         and all(len(shortcut) == 2 for shortcut in shortcuts)
     )
-
-
-class FusedConv:
-    def __init__(
-        self, conv: nn.Conv2d, norm: Any, device: torch.device, dtype: torch.dtype, *, relu: bool
-    ) -> None:
-        folded: Any = fuse_conv_bn_eval(conv, norm)
-        self.weight = folded.weight.to(device, dtype, memory_format=torch.channels_last)
-        self.bias, self.relu = folded.bias.to(device, dtype), relu
-        self.stride, self.padding = conv.stride, conv.padding
-        self.dilation, self.groups = conv.dilation, conv.groups
-        geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
-        suits = geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and dtype == torch.float32
-        pays = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
-        self.winograd = Winograd(self.weight, self.bias) if suits and pays else None
-
-    def __call__(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
-        """The convolution of `x`, plus `skip`, which may be overwritten."""
-        if self.winograd:
-            return self.winograd(x, skip).relu_() if self.relu else self.winograd(x, skip)
-        return self._cudnn(x, skip) if x.is_cuda else self._onednn(x, skip)
-
-    def _onednn(self, x: Tensor, skip: Tensor | None) -> Any:
-        ops, geometry = torch.ops.mkldnn, (self.padding, self.stride, self.dilation, self.groups)
-        if not self.weight.is_mkldnn:  # the best layout depends on the input: warm up on one thread
-            self.weight = ops._reorder_convolution_weight(self.weight, *geometry, list(x.shape))
-        conv = self.weight, self.bias, *geometry
-        if skip is None:
-            return ops._convolution_pointwise(x, *conv, "relu" if self.relu else "none", [], "")
-        return ops._convolution_pointwise_.binary(skip, x, *conv, "add", 1.0, "relu", [], "")
-
-    def _cudnn(self, x: Tensor, skip: Tensor | None) -> Tensor:
-        conv: Any = self.bias, self.stride, self.padding, self.dilation, self.groups
-        if skip is not None:
-            return torch.cudnn_convolution_add_relu(x, self.weight, skip, 1.0, *conv)
-        if self.relu:
-            return torch.cudnn_convolution_relu(x, self.weight, *conv)
-        return functional.conv2d(x, self.weight, *conv)
 
 
 class Stem:
     """The first convolution, with the normalisation folded in.
 
-    Normalised glass would keep only every other grey level in bf16. Its distance from a fixed
-    level is a whole number, which bf16 holds exactly.
+    Once normalised, bright pixels would keep only every other grey level in bf16. Their distance
+    from a fixed level is an integer, which bf16 holds exactly.
     """
 
     def __init__(
@@ -85,14 +46,14 @@ class Stem:
             normalise.scale.cpu(),
             normalise.shift.cpu(),
         )
-        bias = (conv.weight * (_GLASS * scale + shift)).sum((1, 2, 3))
+        bias = (conv.weight * (_BACKGROUND * scale + shift)).sum((1, 2, 3))
         conv.weight = nn.Parameter(conv.weight * scale, requires_grad=False)
         conv.bias = nn.Parameter(bias, requires_grad=False)
         self._margin, conv.padding = conv.padding[0], (0, 0)
         self._conv = FusedConv(conv, model.bn1, device, dtype, relu=True)
         # What zero padding means in pixels, as a whole frame: copying that beats broadcasting.
         sides = [side + 2 * self._margin for side in normalise.size]
-        frame = (-shift / scale - _GLASS).expand(1, 3, *sides)
+        frame = (-shift / scale - _BACKGROUND).expand(1, 3, *sides)
         self._frame = frame.to(device, dtype).contiguous(memory_format=torch.channels_last)
 
     def __call__(self, pixels: Tensor) -> Tensor:
@@ -100,7 +61,7 @@ class Stem:
         inside = slice(self._margin, -self._margin)
         x[:, :, inside, inside] = (
             pixels if pixels.is_floating_point() else pixels.to(x.dtype)
-        ) - _GLASS
+        ) - _BACKGROUND
         return max_pool(self._conv(x))
 
 
