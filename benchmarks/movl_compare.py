@@ -1,88 +1,110 @@
 """MoVL's strategies, losses, initialisations, prompts and backbones on a small budget.
 
-    python -m benchmarks.movl_compare [blood] [pcam] [clip] [prompts]
+    python -m benchmarks.movl_compare [blood] [pcam] [variants] [clip] [prompts]
 
-Each run has 1,024 training, 256 validation and 1,024 test images, and with CLIP half of each.
-Finished runs are kept.
+Each run has 4 epochs in batches of 32, on 1,024 training, 256 validation and 1,024 test images.
+With CLIP there are half as many of each. Learning rates are the defaults. The second form tries
+others, and scores 512 further validation images in place of the test images:
+
+    python -m benchmarks.movl_compare --rates DATA STRATEGY RATE...
 """
 
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from benchmarks.common import SCRATCH, data_folder
-from formats.files import atomic
-from toolkit.models.movl.data.study import ImageSource
-from toolkit.models.movl.settings import MovlSettings
-from toolkit.models.movl.train import train_movl
+import toolkit
+from benchmarks.common import data_folder, fresh
 
-Sizes = dict[str, int]
+Split = tuple[np.ndarray, np.ndarray]  # images and labels
 
-SIZES = {"train": 1024, "val": 256, "test": 1024}
-BUDGET: dict[str, Any] = {"epochs": 2, "batch_size": 32}
+TRAIN, VAL, TEST, SECOND_VAL = 1024, 256, 1024, 512
+BUDGET: dict[str, Any] = {"epochs": 4, "batch_size": 32}
 CLIP = {"backbone": "clip-vit-b32"}
-LP, MIX = {"strategy": "lp"}, {"strategy": "mix"}
+LP, MIX, FULL = ({"strategy": name} for name in ("lp", "mix", "full"))
 GROUPS: dict[str, list[tuple[str, dict[str, Any]]]] = {
-    "blood": [
-        ("blood", LP),
-        ("blood", MIX),
-        ("blood", MIX | {"loss": "ce"}),
-        ("blood", MIX | {"init": "random"}),
-        ("blood", {"strategy": "lp-vp"}),
+    "blood": [("blood", strategy) for strategy in (LP, MIX, FULL)],
+    "pcam": [("pcam", strategy) for strategy in (LP, MIX, FULL)],
+    "variants": [
         ("blood", {"strategy": "lp-mix"}),
+        ("blood", {"strategy": "lp-vp"}),
+        ("blood", MIX | {"loss": "ce"}),
         ("blood", {"strategy": "vp"}),
+        ("blood", MIX | {"init": "random"}),
         ("blood", {"strategy": "vp", "matching": "random"}),
-        ("blood", {"strategy": "full"}),
     ],
-    "pcam": [("pcam", LP), ("pcam", MIX)],
-    "clip": [(data, strategy | CLIP) for data in ("blood", "pcam") for strategy in (LP, MIX)],
+    "clip": [("blood", strategy | CLIP) for strategy in (LP, MIX, FULL)],
     "prompts": [("blood", MIX | {"prompt": kind}) for kind in ("overlay", "patch", "random-patch")],
 }
 
 
-def blood(sizes: Sizes) -> dict[str, Any]:
-    whole, arrays = np.load(data_folder() / "blood28.npz"), {}
-    for split, size in sizes.items():
-        rows = np.random.default_rng(0).permutation(len(whole[f"{split}_labels"]))[:size]
-        arrays |= {f"{split}_{x}": whole[f"{split}_{x}"][rows] for x in ("images", "labels")}
-    return arrays
+def blood(split: str, start: int, count: int) -> Split:
+    whole = np.load(data_folder() / "blood28.npz")
+    labels = whole[f"{split}_labels"]
+    rows = np.random.default_rng(0).permutation(len(labels))[start : start + count]
+    return whole[f"{split}_images"][rows], labels[rows]
 
 
-def pcam(sizes: Sizes) -> dict[str, Any]:
+def pcam(split: str, start: int, count: int) -> Split:
     """Validation images are drawn from the training folder, as `train movl` would."""
-    files = {}
-    for folder in ("train", "test"):
-        found = sorted((data_folder() / "pcam" / folder).glob("*/*.jpg"))
-        files[folder] = [found[at] for at in np.random.default_rng(0).permutation(len(found))]
-    files["val"], arrays = files["train"][SIZES["train"] :], {}
-    for split, size in sizes.items():
-        arrays[f"{split}_images"] = np.stack([Image.open(file) for file in files[split][:size]])
-        arrays[f"{split}_labels"] = [file.parent.name == "tumour" for file in files[split][:size]]
-    return arrays
+    if split == "val":
+        split, start = "train", TRAIN + start
+    found = sorted((data_folder() / "pcam" / split).glob("*/*.jpg"))
+    files = [found[at] for at in np.random.default_rng(0).permutation(len(found))[start:][:count]]
+    labels = np.array([file.parent.name == "tumour" for file in files])
+    return np.stack([Image.open(file) for file in files]), labels
 
 
-def subset(name: str, divisor: int) -> Path:
-    sizes = {split: size // divisor for split, size in SIZES.items()}
-    if not (path := SCRATCH / f"movl-{name}-{divisor}.npz").exists():
-        with atomic(path) as temporary, temporary.open("wb") as file:
-            np.savez(file, **{"blood": blood, "pcam": pcam}[name](sizes))
+def subset(data: str, divisor: int, *, tuning: bool) -> Path:
+    """With `tuning`, the file's test split holds validation images that choose no epoch."""
+    draw = {"blood": blood, "pcam": pcam}[data]
+    splits = {
+        "train": draw("train", 0, TRAIN // divisor),
+        "val": draw("val", 0, VAL // divisor),
+        "test": draw("val", VAL, SECOND_VAL) if tuning else draw("test", 0, TEST // divisor),
+    }
+    arrays = {}
+    for split, (images, labels) in splits.items():
+        arrays |= {f"{split}_images": images, f"{split}_labels": labels}
+    (folder := fresh("movl-images")).mkdir()
+    np.savez(path := folder / f"{data}.npz", **arrays)
     return path
 
 
+def table_row(data: str, changes: dict[str, Any], *, tuning: bool) -> str:
+    images = subset(data, 2 if "backbone" in changes else 1, tuning=tuning)
+    out = fresh("-".join(map(str, ["movl", data, *changes.values()])))
+    settings, start = toolkit.MovlSettings(**BUDGET | changes), time.process_time()
+    metrics = toolkit.train_movl(toolkit.ImageSource(images=images), out, settings=settings)
+    accuracy, (low, high) = metrics["accuracy"]["mean"], metrics["accuracy"]["ci95"]
+    cells = [
+        data,
+        ", ".join(f"{key} {value}" for key, value in changes.items()),
+        f"{100 * accuracy:.1f} ({100 * low:.1f} to {100 * high:.1f})",
+        f"{metrics['auroc']['mean']:.3f}",
+        f"{time.process_time() - start:.0f}",
+        f"{(out / 'model.safetensors').stat().st_size / 1e3:,.0f}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
 def main() -> None:
-    print("| Data | Settings | Accuracy, % (95 % interval) | AUROC |\n|---|---|---|---|")
-    for data, changes in (run for group in sys.argv[1:] or GROUPS for run in GROUPS[group]):
-        name = "-".join(map(str, ["movl", data, *changes.values()]))
-        settings = MovlSettings(**BUDGET | changes)
-        images = subset(data, 2 if "backbone" in changes else 1)
-        metrics = train_movl(ImageSource(images=images), SCRATCH / name, settings=settings)
-        accuracy, (low, high) = metrics["accuracy"]["mean"], metrics["accuracy"]["ci95"]
-        shown = ", ".join(f"{key} {value}" for key, value in changes.items())
-        figures = f"{100 * accuracy:.1f} ({100 * low:.1f} to {100 * high:.1f})"
-        print(f"| {data} | {shown} | {figures} | {metrics['auroc']['mean']:.3f} |", flush=True)
+    match sys.argv[1:]:
+        case ["--rates", data, strategy, *rates]:
+            tuning = True
+            runs = [(data, {"strategy": strategy, "learning_rate": float(r)}) for r in rates]
+        case groups:
+            tuning = False
+            runs = [run for group in groups or GROUPS for run in GROUPS[group]]
+    scored = "Validation" if tuning else "Test"
+    print(f"| Data | Settings | {scored} accuracy, % | AUROC | CPU seconds | Model, kB |")
+    print("|---|---|---|---|---|---|")
+    for data, changes in runs:
+        print(table_row(data, changes, tuning=tuning), flush=True)
 
 
 if __name__ == "__main__":

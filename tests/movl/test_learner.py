@@ -267,13 +267,13 @@ def test_the_joint_loss_follows_its_formula():
     assert terms.tolist() == pytest.approx([0.6, 0, 0.4], abs=1e-6)
 
 
-def test_the_published_schedule_and_rates():
+def test_the_schedule_and_the_default_rates():
     shares = [schedule(step, 110) for step in (0, 9, 10, 60, 109)]
     assert shares == pytest.approx([0.1, 1, 1, 0.5, 0], abs=1e-3)
     resnet, vit = load_encoder("resnet18"), load_encoder(VIT)
     large = replace(vit, name="clip-vit-l14")
     asked = [("mix", resnet), ("full", resnet), ("full", vit), ("mix", large), ("lp", large)]
-    assert [default_learning_rate(*pair) for pair in asked] == [0.01, 0.01, 1e-4, 0.1, 0.01]
+    assert [default_learning_rate(*pair) for pair in asked] == [0.01, 5e-4, 1e-4, 0.1, 0.01]
 
 
 @torch.no_grad()
