@@ -6,7 +6,7 @@ Each run has 4 epochs in batches of 32, on 1,024 training, 256 validation and 1,
 With CLIP there are half as many of each. Learning rates are the defaults. The second form tries
 others, and scores 512 further validation images in place of the test images:
 
-    python -m benchmarks.movl_compare --rates DATA STRATEGY RATE...
+    python -m benchmarks.movl_compare --rates blood|pcam|clip STRATEGY RATE...
 """
 
 import sys
@@ -94,9 +94,9 @@ def table_row(data: str, changes: dict[str, Any], *, tuning: bool) -> str:
 
 def main() -> None:
     match sys.argv[1:]:
-        case ["--rates", data, strategy, *rates]:
-            tuning = True
-            runs = [(data, {"strategy": strategy, "learning_rate": float(r)}) for r in rates]
+        case ["--rates", group, strategy, *rates]:
+            tuning, (data, base) = True, GROUPS[group][0]
+            runs = [(data, base | {"strategy": strategy, "learning_rate": float(r)}) for r in rates]
         case groups:
             tuning = False
             runs = [run for group in groups or GROUPS for run in GROUPS[group]]

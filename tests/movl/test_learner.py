@@ -5,6 +5,7 @@ from typing import get_args
 import numpy as np
 import pytest
 import torch
+from timm.models.vision_transformer import VisionTransformer
 from torch.nn import functional
 
 from formats.errors import Refused
@@ -177,6 +178,15 @@ def test_every_strategy_steps_as_plain_autograd_and_adamw(tmp_path, backbone, st
     before = copy.deepcopy(encoder.module.state_dict())
     assert_trains_as_plain_torch(Training(encoder, strategy), tmp_path / "checkpoint")
     assert all(torch.equal(t, before[key]) for key, t in encoder.module.state_dict().items())
+
+
+def test_full_steps_as_plain_autograd_on_a_transformer(tmp_path, backbone):
+    torch.manual_seed(0)
+    # A key's bias has no gradient but rounding noise, which Adam would magnify.
+    shape = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 2}
+    module = VisionTransformer(**shape, num_classes=0, qkv_bias=False).requires_grad_(False)
+    encoder = replace(load_encoder(backbone), module=module.eval())
+    assert_trains_as_plain_torch(Training(encoder, "full"), tmp_path / "checkpoint")
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
