@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,12 @@ log = logging.getLogger(__name__)
 
 WARM_UP_STEPS = 10
 SECONDS_BETWEEN_CHECKPOINTS = 30
-SMALL_MODEL = 10_000_000  # values; larger models are saved less often, in proportion
+SMALL_MODEL = 10_000_000  # parameters; larger models are saved less often, in proportion
 
 
 @dataclass
 class History:
-    """How far training is. `loss` and `seconds` are sums over the epoch that is under way."""
+    """Training progress. `loss` and `seconds` are sums over the epoch that is under way."""
 
     step: int = 0
     loss: float = 0.0
@@ -41,7 +42,7 @@ class History:
 
 
 def schedule(step: int, steps: int) -> float:
-    """The share of the learning rate: a linear warm-up, then half a cosine."""
+    """The learning rate's multiplier: a linear warm-up, then half a cosine."""
     if step < WARM_UP_STEPS:
         return (step + 1) / WARM_UP_STEPS
     return (1 + math.cos(math.pi * (step - WARM_UP_STEPS) / (steps - WARM_UP_STEPS))) / 2
@@ -69,12 +70,9 @@ class Fit:
         interval = SECONDS_BETWEEN_CHECKPOINTS * max(size / SMALL_MODEL, 1)
         for phase, epochs in self.settings.phases:
             steps = range(first, first := first + epochs * self.per_epoch)
-            trained = self.learner.trained(phase)
-            optimiser = torch.optim.AdamW(trained.values(), weight_decay=0, fused=True)
+            optimiser = _fused_adamw(self.learner.trained(phase).values())
             if steps.start < self.history.step < steps.stop:
-                state = {at: _under(f"optimiser.{at}.", saved) for at in range(len(trained))}
-                state = {at: moments for at, moments in state.items() if moments}
-                optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+                _restore(optimiser, saved)
             for step in range(max(steps.start, self.history.step), steps.stop):
                 optimiser.param_groups[0]["lr"] = self.rate * schedule(
                     step - steps.start, len(steps)
@@ -124,20 +122,20 @@ class Fit:
     def _end_epoch(self, phase: Phase) -> None:
         history, labels = self.history, self.data.labels[self.val]
         probabilities = self.learner.probabilities(phase, self.data, self.val)
-        own = probabilities[np.arange(len(labels)), labels]
+        p_true = probabilities[np.arange(len(labels)), labels]
         row: dict[str, Any] = {
             "epoch": len(history.curve) + 1,
             "phase": phase,
             "loss": history.loss / len(self.train),
-            "val_loss": float(-np.log(np.maximum(own, 1e-30)).mean()),
+            "val_loss": float(-np.log(np.maximum(p_true, 1e-30)).mean()),
             "val_accuracy": float((probabilities.argmax(1) == labels).mean()),
             "seconds": history.seconds,
         }
         history.curve.append(row)
         history.loss = history.seconds = 0.0
         # An earlier phase has no prompt yet, so its epochs are not the model that was asked for.
-        rivals = (earlier for earlier in history.curve if earlier["phase"] == phase)
-        if max(rivals, key=lambda r: (r["val_accuracy"], -r["val_loss"])) is row:
+        candidates = (earlier for earlier in history.curve if earlier["phase"] == phase)
+        if max(candidates, key=lambda r: (r["val_accuracy"], -r["val_loss"])) is row:
             history.best_epoch = row["epoch"]
             self.best = {name: t.clone() for name, t in self.learner.state_dict().items()}
         self._log(
@@ -170,11 +168,43 @@ class Fit:
                 f"{self.checkpoint} is damaged ({error}). Delete it to start over."
             ) from error
         self.history = msgspec.json.decode(saved["history"].numpy().tobytes(), type=History)
-        self.learner.load_state_dict(_under("now.", saved))
-        self.best = _under("best.", saved)
+        self.learner.load_state_dict(_with_prefix("now.", saved))
+        self.best = _with_prefix("best.", saved)
         log.info(f"train: resuming after {self.history.step} steps")
         return saved
 
 
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _fused_adamw(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+    optimiser = torch.optim.AdamW(parameters, weight_decay=0, fused=True)
+    optimiser.register_step_pre_hook(_match_layouts)
+    return optimiser
+
+
+def _match_layouts(optimiser: torch.optim.Optimizer, *_: object) -> None:
+    """Fused AdamW pairs values by their place in memory, and ignores strides on a CPU.
+
+    A convolution's gradient is channels-last if its input is, and restored moments are contiguous.
+    """
+    for parameter in optimiser.param_groups[0]["params"]:
+        parameter.grad = _laid_out_like(parameter, parameter.grad)
+        state = optimiser.state[parameter]
+        for moment in state.keys() - {"step"}:
+            state[moment] = _laid_out_like(parameter, state[moment])
+
+
+def _laid_out_like(parameter: Tensor, values: Tensor) -> Tensor:
+    if values.stride() == parameter.stride():
+        return values
+    return torch.empty_like(parameter).copy_(values)
+
+
+def _restore(optimiser: torch.optim.Optimizer, saved: dict[str, Tensor]) -> None:
+    count = len(optimiser.param_groups[0]["params"])
+    state = {
+        at: moments for at in range(count) if (moments := _with_prefix(f"optimiser.{at}.", saved))
+    }
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+
+
+def _with_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {n.removeprefix(prefix): t.clone() for n, t in tensors.items() if n.startswith(prefix)}
