@@ -1,10 +1,13 @@
 """Slide ids, and the search for input files."""
 
+import contextlib
+import errno
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from formats.errors import Refused
+from formats.errors import Refused, SlideError
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 SLIDE_SUFFIXES = (
@@ -14,6 +17,10 @@ SLIDE_SUFFIXES = (
     *PICTURE_SUFFIXES,
 )
 FEATURE_SUFFIXES = (".h5", ".pt")
+HEATMAP_MARK = b"protobag-heatmap"  # in the first 512 bytes of the PNG files that we draw
+
+_FILE_EXTENSION = re.compile(r"\.[A-Za-z]\w{0,6}")
+_ESCAPED_BYTE = re.compile(r"\\x[89a-f][0-9a-f]")
 
 
 def slide_id(name: str) -> str:
@@ -24,14 +31,37 @@ def slide_id(name: str) -> str:
     return name
 
 
-def find_files(inputs: Sequence[Path], suffixes: tuple[str, ...]) -> list[Path]:
-    """The files given, and those with a known suffix anywhere under the folders given."""
+def find_files(
+    inputs: Sequence[Path],
+    suffixes: tuple[str, ...],
+    *,
+    by_content: Callable[[Path], bool] = lambda path: False,
+) -> list[Path]:
+    """The files given, and those under the folders given that have a known suffix or content.
+
+    Broken links are listed, and so are names that are not UTF-8, with their odd bytes escaped.
+    Neither can be opened, so each fails alone, and `check_input` says why.
+    """
+
+    def wanted(path: Path) -> bool:
+        if path.name.lower().endswith(suffixes):
+            return not _is_heatmap(path)
+        if is_broken_link(path):  # it may stand for a whole folder of inputs
+            return not _FILE_EXTENSION.fullmatch(path.suffix)
+        return by_content(path)
+
     found: dict[Path, None] = {}
     for path in inputs:
-        if not path.exists():
-            raise Refused(f"{path} does not exist. Check the path, and in a container its mount.")
+        fails_alone = len(inputs) > 1 or path.name.lower().endswith(suffixes)
+        if not os.path.lexists(path) or (is_broken_link(path) and not fails_alone):
+            raise Refused(
+                f"{_as_text(path)} does not exist. Check the path, and in a container its mount."
+            )
         try:
-            matches = list(_walk(path, suffixes, set())) if path.is_dir() else [path]
+            if not is_broken_link(path) and path.is_dir():
+                matches = list(filter(wanted, _walk(path, set())))
+            else:
+                matches = [path]
         except PermissionError as error:
             raise Refused(
                 f"{error.filename} cannot be listed by this user. Allow that, or name the folders "
@@ -39,14 +69,58 @@ def find_files(inputs: Sequence[Path], suffixes: tuple[str, ...]) -> list[Path]:
             ) from error
         if not matches:
             raise Refused(f"{path} has no file that ends in {', '.join(suffixes)}. Check the path.")
-        found |= dict.fromkeys(match.absolute() for match in matches)
-    for path in found:
-        if not str(path).isprintable():
-            raise Refused(f"{str(path)!a} has characters that are not text. Rename it.")
+        found |= dict.fromkeys(_as_text(match.absolute()) for match in matches)
     return list(found)
 
 
-def _walk(folder: Path, suffixes: tuple[str, ...], seen: set[Path]) -> Iterator[Path]:
+def check_input(path: Path) -> None:
+    """Fail an input that `find_files` lists but nothing can open, with the cause."""
+    try:
+        if path.is_file():
+            path.open("rb").close()
+            return
+        path.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            problem = "is a link that leads back to itself. Correct the link, or remove it"
+        elif isinstance(error, PermissionError):
+            problem = "cannot be read by this user. Allow that, or leave it out"
+        elif os.path.lexists(path):
+            problem = (
+                f"is a link to {_as_text(path.readlink())}, which does not exist. "
+                "Mount that storage, or remove the link"
+            )
+        elif _ESCAPED_BYTE.search(str(path)):
+            problem = "has a name that is not UTF-8. Rename it, for example with convmv"
+        else:
+            problem = f"cannot be opened ({error.strerror}). Check the path and its mount"
+        raise SlideError(f"{path} {problem}.") from error
+    raise SlideError(f"{path} is not a regular file. Leave it out.")
+
+
+def is_broken_link(path: Path) -> bool:
+    # Unlike Path's methods, these never raise, whatever stands in the way of the target.
+    return os.path.islink(path) and not os.path.exists(path)  # noqa: PTH110, PTH114
+
+
+def first_bytes(path: Path, count: int) -> bytes:
+    """The start of a file, or nothing where it cannot be read: that is reported on opening."""
+    with contextlib.suppress(OSError):
+        if path.is_file():  # opening a pipe would block
+            with path.open("rb", buffering=0) as file:
+                return file.read(count)
+    return b""
+
+
+def _as_text(path: Path) -> Path:
+    return Path(os.fsencode(path).decode(errors="backslashreplace"))
+
+
+def _is_heatmap(path: Path) -> bool:
+    return path.suffix.lower() == ".png" and HEATMAP_MARK in first_bytes(path, 512)
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     # Our own outputs hold overlays, and a MIRAX slide's folder holds its parts.
     ours = (folder / "dataset.json").exists() and (folder / "rosters").exists()
     if ours or (folder / "Slidedat.ini").exists() or folder.resolve() in seen:
@@ -55,14 +129,19 @@ def _walk(folder: Path, suffixes: tuple[str, ...], seen: set[Path]) -> Iterator[
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if entry.name.startswith("."):
             continue
-        if entry.is_dir():
-            yield from _walk(Path(entry), suffixes, seen)
-        elif entry.name.lower().endswith(suffixes):
-            yield Path(entry)
+        path = Path(entry)
+        if not (entry.is_symlink() and is_broken_link(path)) and entry.is_dir():
+            yield from _walk(path, seen)
+        else:
+            yield path
 
 
 def size_on_disk(files: Iterable[Path]) -> int:
-    return sum(file.stat().st_size for file in files if file.exists())
+    total = 0
+    for file in files:
+        with contextlib.suppress(OSError):
+            total += file.stat().st_size
+    return total
 
 
 def refuse_shared_ids(named: Iterable[tuple[str, Path]]) -> None:

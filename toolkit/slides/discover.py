@@ -6,7 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from toolkit.batch.inputs import SLIDE_SUFFIXES, find_files, refuse_shared_ids, slide_id
+from toolkit.batch.inputs import (
+    SLIDE_SUFFIXES,
+    find_files,
+    first_bytes,
+    is_broken_link,
+    refuse_shared_ids,
+    slide_id,
+)
 
 
 @dataclass(frozen=True)
@@ -34,11 +41,12 @@ def discover(inputs: Sequence[Path]) -> list[SlideFiles]:
 def _companions(path: Path) -> list[Path]:
     """The files that hold a slide's pixels, or its label, beside the one that names it."""
     if path.suffix.lower() == ".mrxs":
-        return sorted(path.with_suffix("").glob("*"))
+        folder = path.with_suffix("")
+        return [folder] if is_broken_link(folder) else sorted(folder.glob("*"))
     if path.suffix.lower() in (".vms", ".vmu"):
-        lines = path.read_text(errors="replace").splitlines()
+        lines = first_bytes(path, 1 << 20).decode(errors="replace").splitlines()
         named = {path.parent / line.partition("=")[2].strip() for line in lines if "File" in line}
-        return sorted(file for file in named if file.is_file())
+        return sorted(file for file in named if is_broken_link(file) or file.is_file())
     return []
 
 
@@ -50,7 +58,7 @@ def _dicom_series(paths: Sequence[Path]) -> Iterator[SlideFiles]:
     given = set(paths)
     for folder in dict.fromkeys(path.parent for path in paths):
         series = defaultdict(list)
-        for path in sorted(folder.glob("[!.]*")):
+        for path in sorted({*folder.glob("[!.]*"), *(p for p in paths if p.parent == folder)}):
             if path.suffix.lower() == ".dcm":
                 series[_series_uid(path) or path.name].append(path)
         sets = sum(len(files) > 1 for files in series.values())

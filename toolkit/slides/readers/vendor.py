@@ -20,10 +20,7 @@ class VendorSlide(Slide):
         try:
             self._slide = slide = openslide.OpenSlide(path)
         except openslide.OpenSlideError as error:
-            raise Unsupported(
-                f"OpenSlide cannot open {path} ({error}). If the file is whole, with any folder "
-                "that belongs to it, use --reader auto or convert it to OME-TIFF."
-            ) from error
+            raise Unsupported(f"OpenSlide cannot open {path} ({error}).") from error
         super().__init__(path, slide.level_dimensions)
         stated = slide.properties
         if "openslide.mpp-x" in stated and "openslide.mpp-y" in stated:
