@@ -11,9 +11,11 @@ from formats.errors import Refused, SlideError
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 SLIDE_SUFFIXES = (
-    *(".ome.tiff", ".ome.tif", ".ome.btf", ".tiff", ".tif", ".btf", ".svs", ".ndpi", ".mrxs"),
-    *(".scn", ".bif", ".dcm", ".vms", ".vmu", ".svslide", ".czi", ".avs", ".qptiff"),
-    *(".isyntax", ".vsi", ".kfb"),  # unreadable, but their owners must hear so
+    *(".ome.tiff", ".ome.tif", ".ome.btf", ".ome.tf2", ".ome.tf8", ".tiff", ".tif", ".btf"),
+    *(".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".dcm", ".vms", ".vmu", ".svslide", ".czi"),
+    *(".avs", ".qptiff"),
+    # Unreadable, but their owners must hear so.
+    *(".isyntax", ".i2syntax", ".vsi", ".nd2", ".lif", ".kfb", ".sdpc", ".mdsx", ".ibl", ".tmap"),
     *PICTURE_SUFFIXES,
 )
 FEATURE_SUFFIXES = (".h5", ".pt")

@@ -1,11 +1,13 @@
-"""From files and folders to slides. A slide made of several files is one slide."""
+"""From files and folders to slides. Several files may be one slide, and one file several."""
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from formats.errors import Refused
 from toolkit.batch.inputs import (
     SLIDE_SUFFIXES,
     find_files,
@@ -14,28 +16,48 @@ from toolkit.batch.inputs import (
     refuse_shared_ids,
     slide_id,
 )
+from toolkit.slides.dicom_series import Series, find_series, is_dicom
+
+log = logging.getLogger(__name__)
+
+_MAY_HOLD_SCENES = (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".scn", ".qptiff")
 
 
 @dataclass(frozen=True)
 class SlideFiles:
-    """`files[0]` is the one to open."""
+    """`files[0]` is the one to open. A file's further scenes name its first in `scene_of`."""
 
     slide_id: str
     files: tuple[Path, ...]
+    scene: int = 0
+    scene_of: str | None = None
 
 
-def discover(inputs: Sequence[Path]) -> list[SlideFiles]:
-    paths = find_files(inputs, SLIDE_SUFFIXES)
-    dicom = [path for path in paths if path.suffix.lower() == ".dcm"]
+def discover(inputs: Sequence[Path], known: Collection[str] = ()) -> list[SlideFiles]:
+    """`known` holds an earlier run's ids, which name the series and scenes that are offline now."""
+    paths = find_files(inputs, SLIDE_SUFFIXES, by_content=is_dicom)
+    dicom = dict.fromkeys(filter(is_dicom, paths))
     slides = [
         SlideFiles(slide_id(path.name), (path, *_companions(path)))
         for path in paths
-        if path.suffix.lower() != ".dcm"
+        if path not in dicom
     ]
     parts = {part for slide in slides for part in slide.files[1:]}
-    slides = [slide for slide in slides if slide.files[0] not in parts] + list(_dicom_series(dicom))
-    refuse_shared_ids((slide.slide_id, slide.files[0]) for slide in slides)
-    return slides
+    slides = [slide for slide in slides if slide.files[0] not in parts]
+    series = _slide_series(find_series(list(dicom)), inputs)
+    series = _offline_series(series, known)
+    lost_folders = [slide for slide in slides if _is_lost_folder(slide.files[0])]
+    slides = [slide for slide in slides if slide not in lost_folders]
+    named = [SlideFiles(each.name, each.files) for each in series] + lost_folders
+    slides += _told_apart(named, {slide.slide_id for slide in slides})
+    layered = {each.files for each in series if each.may_hold_scenes}
+    scenes = [scene for slide in slides for scene in _scenes(slide, known, layered)]
+    if inputs and not scenes:
+        raise Refused(
+            f"{inputs[0]} holds DICOM files, but no whole-slide image of tissue. Check the path."
+        )
+    refuse_shared_ids((slide.slide_id, slide.files[0]) for slide in scenes)
+    return scenes
 
 
 def _companions(path: Path) -> list[Path]:
@@ -50,28 +72,83 @@ def _companions(path: Path) -> list[Path]:
     return []
 
 
-def _dicom_series(paths: Sequence[Path]) -> Iterator[SlideFiles]:
-    """A series is named after its folder if it is alone there, else after its first file.
+def _is_lost_folder(path: Path) -> bool:
+    return not path.name.lower().endswith(SLIDE_SUFFIXES) and is_broken_link(path)
 
-    The whole folder is looked at, so that the id does not depend on which files were given.
+
+def _slide_series(found: list[Series], inputs: Sequence[Path]) -> list[Series]:
+    """Reports, annotations and indexes are passed over, unless they were asked for by name.
+
+    A series that has a label but no tissue has lost its levels, so it stays, and fails.
     """
-    given = set(paths)
-    for folder in dict.fromkeys(path.parent for path in paths):
-        series = defaultdict(list)
-        for path in sorted({*folder.glob("[!.]*"), *(p for p in paths if p.parent == folder)}):
-            if path.suffix.lower() == ".dcm":
-                series[_series_uid(path) or path.name].append(path)
-        sets = sum(len(files) > 1 for files in series.values())
-        for files in series.values():
-            if given.intersection(files):
-                alone = len(files) > 1 and sets == 1
-                yield SlideFiles(folder.name if alone else slide_id(files[0].name), tuple(files))
+    asked = {path.absolute() for path in inputs}
+    with_tissue = {series.folder for series in found if series.is_slide}
+    kept, passed = [], []
+    for series in found:
+        lost = any(i.is_slide for i in series.instances) and series.folder not in with_tissue
+        if series.is_slide or lost or (len(asked) == 1 and asked.intersection(series.files)):
+            kept.append(series)
+        else:
+            passed += series.files
+    if passed:
+        log.info(f"{len(passed)} DICOM files hold no scan of tissue, such as {passed[0]}.")
+    return kept
 
 
-def _series_uid(path: Path) -> str | None:
-    import pydicom
+def _offline_series(found: list[Series], known: Collection[str]) -> list[Series]:
+    """Dangling links cannot say which series they belong to, but an earlier run can."""
+    online = {series.folder for series in found if not is_broken_link(series.files[0])}
+    folders: dict[Path, list[Series]] = {}
+    for series in found:
+        folders.setdefault(series.folder, []).append(series)
+    result = []
+    for folder, group in folders.items():
+        names = ("_".join(folder.parts[-depth:]) for depth in range(len(folder.parts), 0, -1))
+        if folder not in online and (name := next((n for n in names if n in known), None)):
+            group = [Series(name, folder, tuple(i for each in group for i in each.instances))]
+        result += group
+    return result
 
+
+def _told_apart(slides: list[SlideFiles], taken: set[str]) -> list[SlideFiles]:
+    """Exports reuse names such as DICOM and IM0, so ids that collide get their folders' names."""
+    folders = []
+    for slide in slides:
+        parts = list(slide.files[0].parent.parts[1:])
+        folders.append(
+            parts[:-1] if len(slide.files) > 1 and parts[-1:] == [slide.slide_id] else parts
+        )
+    ids = [slide.slide_id for slide in slides]
+    while True:
+        counts = Counter([*ids, *taken])
+        clashing = [at for at, name in enumerate(ids) if counts[name] > 1 and folders[at]]
+        if not clashing:
+            return [replace(slide, slide_id=name) for slide, name in zip(slides, ids, strict=True)]
+        for at in clashing:
+            ids[at] = f"{folders[at].pop()}_{ids[at]}"
+
+
+def _scenes(
+    slide: SlideFiles, known: Collection[str], layered: set[tuple[Path, ...]]
+) -> Iterator[SlideFiles]:
+    """The largest scene has the file's id, and the others add `_scene2` and so on."""
+    yield slide
+    count = _count_scenes(slide.files, slide.files in layered)
+    number = 1
+    while number < count if count else f"{slide.slide_id}_scene{number + 1}" in known:
+        yield SlideFiles(f"{slide.slide_id}_scene{number + 1}", slide.files, number, slide.slide_id)
+        number += 1
+
+
+def _count_scenes(files: tuple[Path, ...], is_layered_series: bool) -> int | None:
     with contextlib.suppress(Exception):  # an unreadable file fails later, alone and with its cause
-        header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=["SeriesInstanceUID"])
-        return str(header.SeriesInstanceUID)
+        if is_layered_series:
+            from toolkit.slides.readers.dicom import dicom_scenes
+
+            return len(dicom_scenes(files))
+        if not files[0].name.lower().endswith(_MAY_HOLD_SCENES):
+            return None if is_broken_link(files[0]) else 1
+        from toolkit.slides.readers.tiff import count_scenes
+
+        return count_scenes(files[0])
     return None

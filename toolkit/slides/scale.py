@@ -7,17 +7,23 @@ from formats.errors import Refused, SlideError
 
 # 72, 96, 300 and 600 dpi, which picture editors write, read as 353, 265, 85 and 42 mpp.
 PLAUSIBLE_MPP = (0.05, 40.0)
+# Slide scanners stop at about 0.1 mpp. A file that states less has more likely slipped a digit.
+FINEST_STATED_MPP = 0.08
 MAX_ANISOTROPY = 0.01
 TOLERANCE = 1.05  # pixels may be this much coarser than the target
 _REMEDY = "Pass --slide-mpp X, or list the slide in --mpp-table."
 
 
-def _plausible(mpp: float) -> bool:
+def is_plausible(stated_mpp: float) -> bool:
+    return FINEST_STATED_MPP <= stated_mpp <= PLAUSIBLE_MPP[1]
+
+
+def _in_range(mpp: float) -> bool:
     return PLAUSIBLE_MPP[0] <= mpp <= PLAUSIBLE_MPP[1]
 
 
 def check_slide_mpp(mpp: float | None) -> None:
-    if mpp is not None and not _plausible(mpp):
+    if mpp is not None and not _in_range(mpp):
         raise Refused(
             f"--slide-mpp {mpp} is outside {PLAUSIBLE_MPP}. Give microns per pixel: "
             "about 0.25 for a 40× scan, and 0.5 for 20×."
@@ -29,10 +35,10 @@ def resolve_mpp(
 ) -> tuple[float, str]:
     """The table's value, else the file's, else the option's. Never the objective's power."""
     if listed is not None:
-        if not _plausible(listed):
+        if not _in_range(listed):
             raise SlideError(f"The table gives {path} {listed:g} mpp, which is absurd. Correct it.")
         return listed, "table"
-    if stated and all(map(_plausible, stated)):
+    if stated and all(map(is_plausible, stated)):
         if not math.isclose(*stated, rel_tol=MAX_ANISOTROPY):
             raise SlideError(
                 f"{path} states pixels of {stated[0]:.4g} × {stated[1]:.4g} µm, which are not "

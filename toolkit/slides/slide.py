@@ -53,12 +53,13 @@ class Slide(ABC):
     icc_profile: bytes | None = None
     in_strips = False  # rows span the slide's width, so it should be read from top to bottom
 
-    def __init__(self, path: Path, sizes: Sequence[tuple[int, int]]) -> None:
-        self.path, self.sizes = path, list(sizes)
+    def __init__(
+        self, path: Path, sizes: Sequence[tuple[int, int]], downsamples: Sequence[float]
+    ) -> None:
+        self.path, self.sizes, self.downsamples = path, list(sizes), list(downsamples)
         self.width, self.height = self.sizes[0]
         check_size(path, self.width, self.height)
         self.bounds = Box(0, 0, self.width, self.height)
-        self.downsamples = [_downsample(self.sizes[0], size) for size in self.sizes]
 
     def level_for(self, downsample: float) -> Level:
         """The cheapest pixels that are no coarser than `downsample`."""
@@ -83,6 +84,11 @@ class Slide(ABC):
         if wanted == box:
             return pixels
         return cv2.resize(pixels, (box.width, box.height), interpolation=cv2.INTER_AREA)
+
+    def busiest_point(self, index: int) -> tuple[int, int]:
+        """A pixel of a stored level where tissue is likely, found without decoding."""
+        width, height = self.sizes[index]
+        return width // 2, height // 2
 
     def _native_shrink(self, index: int) -> int:
         """The largest power of two by which the decoder itself can shrink this level."""
@@ -112,11 +118,3 @@ def on_white(rgba: Array) -> Array:
     if alpha.min() == 255:
         return rgb
     return 255 - cv2.multiply(255 - rgb, cv2.merge([alpha] * 3), scale=1 / 255)
-
-
-def _downsample(full: tuple[int, int], level: tuple[int, int]) -> float:
-    """Scanners halve and then round, so a ratio of 4.0003 means 4."""
-    whole = round(max(full) / max(level))
-    if whole and all(abs(a / whole - b) <= 1 for a, b in zip(full, level, strict=True)):
-        return whole
-    return max(full) / max(level)

@@ -7,6 +7,7 @@ from pathlib import Path
 from formats.errors import SlideError
 from formats.recipe import Tiling
 from formats.tensors import Array
+from toolkit.slides.agreement import check_levels_agree
 from toolkit.slides.discover import SlideFiles
 from toolkit.slides.options import Reading
 from toolkit.slides.readers.choose import open_slide
@@ -37,7 +38,8 @@ class Request:
 @functools.lru_cache(maxsize=2)
 def opened(request: Request) -> Slide:
     """A worker keeps its latest slides open between calls."""
-    return open_slide(request.path, request.reading.reader)
+    slide = request.slide
+    return open_slide(request.path, request.reading.reader, scene=slide.scene, files=slide.files)
 
 
 def slide_scale(request: Request) -> tuple[float, str]:
@@ -62,3 +64,10 @@ def lay_out_overview(request: Request) -> tuple[Level, Box, list[list[Box]]]:
 
 def read_windows(request: Request, level: Level, windows: list[Box]) -> list[Array]:
     return [overview.read_window(opened(request), level, window) for window in windows]
+
+
+def check_overview(request: Request, view: overview.Overview) -> None:
+    """Fail the slide if the level that tiles are cut from contradicts its overview."""
+    slide = opened(request)
+    cut = slide.level_for(request.tiling.mpp * TOLERANCE / slide_scale(request)[0])
+    check_levels_agree(slide, cut, view.level, view.box, view.pixels)

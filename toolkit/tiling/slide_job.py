@@ -11,7 +11,7 @@ from toolkit.batch.isolation import Workers
 from toolkit.batch.runner import Outcome, Task
 from toolkit.tiling.overview import Overview, paste
 from toolkit.tiling.plan import Plan, survey
-from toolkit.tiling.request import Request, lay_out_overview, read_windows
+from toolkit.tiling.request import Request, check_overview, lay_out_overview, read_windows
 
 PART_PIXELS = 512 * 224 * 224  # a shard, and a worker's unit of work
 SPREAD_PARTS = 8
@@ -29,6 +29,7 @@ class SlideJob:
             for window, part in zip(windows, parts, strict=True):
                 paste(canvas, box, part, window)
         view = Overview(level, box, np.ascontiguousarray(canvas[..., :3]), canvas[..., 3] > 0)
+        workers.call(check_overview, request, view)
         found = workers.call(survey, request, view)
         for name, picture in found.pictures.items():
             task.writers[0].write(name, picture)
@@ -53,4 +54,7 @@ class SlideJob:
         message = f"{dropped} damaged tiles were left out." if dropped else ""
         if not self.planned:
             message = "No tile has enough tissue. See the slide's overlay.jpg."
-        return Outcome(n_tiles, message, {**self._details, "dropped_tiles": dropped})
+        details = {**self._details, "dropped_tiles": dropped}
+        if self._request.slide.scene_of:
+            details["scene_of"] = self._request.slide.scene_of
+        return Outcome(n_tiles, message, details)

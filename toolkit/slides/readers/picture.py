@@ -34,7 +34,7 @@ class PictureSlide(Slide):
             raise SlideError(
                 f"{path} is no image, or is damaged ({error}). Copy it again."
             ) from error
-        super().__init__(path, [image.size])
+        super().__init__(path, [image.size], [1])
 
     def _decode(self, index: int, shrink: int, box: Box) -> Array:
         return self._pixels[box.y : box.y + box.height, box.x : box.x + box.width]

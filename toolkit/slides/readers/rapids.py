@@ -14,8 +14,8 @@ from tifffile import COMPRESSION
 
 from formats.errors import SlideError
 from formats.tensors import Array
-from toolkit.slides.readers.segments import Segments
 from toolkit.slides.readers.tiff import TiffSlide
+from toolkit.slides.readers.tiff_segments import TiffSegments
 from toolkit.slides.slide import Box, Slide, Unsupported
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,9 @@ TOLERANCE = 2.0  # mean grey levels: decoders round and upsample chroma differen
 class CucimSlide(Slide):
     reader = "cucim"
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, scene: int = 0) -> None:
+        if scene:
+            raise Unsupported(f"cuCIM reads only the first scene of {path}. Use --reader auto.")
         os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)  # else it litters the folder
         try:
             from cucim.clara import CuImage
@@ -49,8 +51,11 @@ class CucimSlide(Slide):
             link.symlink_to(path.absolute())
             self._image = CuImage(str(link))
         seen = [tuple(size) for size in self._image.resolutions["level_dimensions"]]
-        super().__init__(path, [size for size in tiff.sizes if size in seen])
-        self._ours = [tiff.sizes.index(size) for size in self.sizes]
+        self._ours = [index for index, size in enumerate(tiff.sizes) if size in seen]
+        if 0 not in self._ours:
+            raise Unsupported(f"cuCIM does not find the scan in {path}. Use --reader auto.")
+        sizes = [tiff.sizes[index] for index in self._ours]
+        super().__init__(path, sizes, [tiff.downsamples[index] for index in self._ours])
         self._theirs = [seen.index(size) for size in self.sizes]
         self.mpp, self.icc_profile = tiff.mpp, tiff.icc_profile
         self._sound: set[tuple[int, int]] = set()
@@ -104,7 +109,7 @@ def has_gpu() -> bool:
     return bool(cupy.cuda.is_available())
 
 
-def _is_safe(level: Segments) -> bool:
+def _is_safe(level: TiffSegments) -> bool:
     page = level.page
     plain = page.samplesperpixel == 3 and page.planarconfig == 1 and page.predictor == 1
     return bool(page.is_tiled and plain and page.compression in SAFE_COMPRESSIONS)

@@ -1,156 +1,156 @@
-"""The stored tiles or strips of one TIFF level, decoded strictly and one at a time."""
+"""The fast path: a level's stored tiles, strips or frames, each decoded strictly and once."""
 
-import os
+import functools
+from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-import simplejpeg
-from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffFrame, TiffPage
 
-from formats.errors import SlideError
 from formats.tensors import Array
-from toolkit.slides.slide import (
-    MAX_PIECE_PIXELS,
-    Box,
-    DamagedRegion,
-    Unsupported,
-    check_size,
-    on_white,
-)
+from toolkit.slides.codecs.jpeg import JpegDecoder
+from toolkit.slides.slide import Box, DamagedRegion, Slide, on_white
 
-# TIFF states a JPEG stream's colour coding outside the stream. This marker moves it inside.
-_ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"
-_RAW_STRIP_ROWS = 64
+if TYPE_CHECKING:
+    from toolkit.slides.codecs.jpeg2000 import Jpeg2000Decoder
+
+_TILE_CACHE_BYTES, _STRIP_CACHE_BYTES = 24 << 20, 192 << 20
+_SAMPLES = 6
 
 
-class Segments:
-    """`pages` is one RGB page, or one page for each of red, green and blue."""
+class Segments(ABC):
+    """One level of `size` pixels, in segments of `width` × `height` that are numbered row by row.
 
-    def __init__(
-        self, path: Path, descriptor: int, pages: Sequence[TiffPage | TiffFrame], *, sparse: bool
-    ) -> None:
-        self._path, self._descriptor, self._sparse = path, descriptor, sparse
-        page = self.page = cast(TiffPage, pages[0].keyframe)
-        self.size = page.imagewidth, page.imagelength
-        check_size(path, *self.size)
-        separate = page.planarconfig == PLANARCONFIG.SEPARATE and page.samplesperpixel > 1
-        self._planes = page.samplesperpixel if separate else len(pages)
-        self._samples = 1 if separate else page.samplesperpixel
-        self.plain_jpeg = page.compression == COMPRESSION.JPEG and self._samples == 3
-        self._check_encoding()
+    `codec` names a stream of three components that we decode ourselves. Any other storage is the
+    container's to decode.
+    """
 
-        self.width = page.tilewidth or page.imagewidth
-        self.height = page.tilelength or min(page.rowsperstrip, page.imagelength)
-        self._offsets = np.concatenate([np.asarray(p.dataoffsets, np.int64) for p in pages])
-        self._lengths = np.concatenate([np.asarray(p.databytecounts, np.int64) for p in pages])
-        self._raw = page.compression == COMPRESSION.NONE and not page.is_tiled
-        if self._raw and len(self._offsets) == self._planes:
-            self._split_single_strip()
-        check_size(path, self.width, self.height, MAX_PIECE_PIXELS)
-        self._across = -(-self.size[0] // self.width)
-        self._per_plane = self._across * -(-self.size[1] // self.height)
-        self._check_extent()
-
-        coding = bytes([page.photometric == PHOTOMETRIC.YCBCR])
-        self._jpeg_head = b"\xff\xd8" + _ADOBE_MARKER + coding + (page.jpegtables or b"")[2:-2]
+    path: Path
+    size: tuple[int, int]
+    width: int
+    height: int
+    codec: Literal["jpeg", "jpeg2000"] | None = None
+    jpeg_tables = b""
+    tagged_ycbcr = False
+    in_strips = False
+    sparse = True  # a segment that is not stored was never scanned
 
     @property
+    @abstractmethod
+    def lengths(self) -> Array:
+        """The stored bytes of each segment, or 0."""
+
+    @abstractmethod
+    def _bytes(self, number: int) -> bytes: ...
+
+    @abstractmethod
+    def _decode_other(self, number: int) -> Array: ...
+
+    @property
+    def across(self) -> int:
+        return -(-self.size[0] // self.width)
+
+    @property
+    def count(self) -> int:
+        return self.across * -(-self.size[1] // self.height)
+
+    @functools.cached_property
     def native_shrink(self) -> int:
-        """JPEG decodes at 1/2, 1/4 or 1/8 size for less than the full price."""
-        sides = self.height | (self.width if self.page.is_tiled else 0) | 8
-        return sides & -sides if self.plain_jpeg else 1
+        """Both codecs decode at 1/2, 1/4 and so on for less than the full price."""
+        if not self.codec:
+            return 1
+        sides = self.height | (0 if self.in_strips else self.width) | self._decoder.max_shrink
+        return sides & -sides
 
     def covering(self, box: Box, shrink: int) -> Iterator[tuple[int, int, int]]:
         """The number and top left corner of each segment under a box of the shrunk level."""
-        width, height = -(-self.width // shrink), self.height // shrink
+        width, height, across = -(-self.width // shrink), self.height // shrink, self.across
         for row in range(box.y // height, (box.y + box.height - 1) // height + 1):
             for column in range(box.x // width, (box.x + box.width - 1) // width + 1):
-                yield row * self._across + column, column * width, row * height
+                yield row * across + column, column * width, row * height
+
+    def extent(self, number: int) -> Box:
+        """The part of the level that a segment holds."""
+        row, column = divmod(number % self.count, self.across)
+        x, y = column * self.width, row * self.height
+        return Box(x, y, min(self.width, self.size[0] - x), min(self.height, self.size[1] - y))
 
     def is_stored(self, number: int) -> bool:
-        return bool(self._lengths[number])
+        return bool(self.lengths[number])
 
     def decode(self, number: int, shrink: int) -> Array:
-        if not self.is_stored(number) and self._sparse:  # never scanned
-            return np.full((self.height // shrink, -(-self.width // shrink), 3), 255, np.uint8)
         try:
-            if self.plain_jpeg:
-                return self._decode_jpeg(number, shrink)
-            planes = [self._decode_plane(number + p * self._per_plane) for p in range(self._planes)]
+            if not self.is_stored(number):
+                if not self.sparse:
+                    raise ValueError("it is empty")
+                return np.full((self.height // shrink, -(-self.width // shrink), 3), 255, np.uint8)
+            if self.codec:
+                least, most = self.extent(number)[2:], (self.width, self.height)
+                pixels = self._decoder.decode(self._bytes(number), shrink, least, most)
+            else:
+                pixels = self._decode_other(number)
         except (ValueError, RuntimeError) as error:
-            raise DamagedRegion(f"{self._path} has a damaged tile ({error})") from error
-        pixels = planes[0] if len(planes) == 1 else np.dstack(planes)
+            raise DamagedRegion(f"{self.path} has a damaged tile ({error})") from error
         return on_white(pixels) if pixels.shape[2] == 4 else pixels
 
-    def _bytes(self, number: int) -> bytes:
-        if not self.is_stored(number):
-            raise ValueError("it is empty")
-        return os.pread(self._descriptor, self._lengths[number], self._offsets[number])
+    def samples(self) -> list[int]:
+        """A few stored segments, from the most detailed to the plainest: tissue, then glass."""
+        lengths = self.lengths[: self.count]
+        stored = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+        if not len(stored):
+            return []
+        ranks = np.linspace(0, 0.95, _SAMPLES) ** 3 * len(stored)
+        return list(dict.fromkeys(stored[ranks.astype(int)].tolist()))
 
-    def _rows(self, number: int) -> int:
-        return min(
-            self.height, self.size[1] - number % self._per_plane // self._across * self.height
-        )
+    @functools.cached_property
+    def _decoder(self) -> "JpegDecoder | Jpeg2000Decoder":
+        samples = [self._bytes(number) for number in self.samples()]
+        if self.codec == "jpeg":
+            return JpegDecoder(samples, self.jpeg_tables, tagged_ycbcr=self.tagged_ycbcr)
+        from toolkit.slides.codecs.jpeg2000 import Jpeg2000Decoder
 
-    def _decode_jpeg(self, number: int, shrink: int) -> Array:
-        stream = self._jpeg_head + self._bytes(number)[2:]
-        height, width, _, _ = simplejpeg.decode_jpeg_header(stream)
-        columns = min(self.width, self.size[0] - number % self._across * self.width)
-        if not (columns <= width <= self.width and self._rows(number) <= height <= self.height):
-            raise ValueError(f"it claims {width} × {height} pixels")
-        # Strict: what libjpeg only warns of, and then paints over, is an error.
-        pixels: Array = simplejpeg.decode_jpeg(
-            stream, min_height=-(-height // shrink), min_width=-(-width // shrink), strict=True
-        )
+        return Jpeg2000Decoder(samples, tagged_ycbcr=self.tagged_ycbcr)
+
+
+class SegmentedSlide(Slide):
+    """Pastes segments together, and keeps the latest for the next row of tiles."""
+
+    def __init__(
+        self, path: Path, levels: Sequence[Segments], downsamples: Sequence[float]
+    ) -> None:
+        super().__init__(path, [level.size for level in levels], downsamples)
+        self._levels = levels
+        self.in_strips = levels[0].in_strips
+        self._cache: OrderedDict[tuple[int, int, int], Array] = OrderedDict()
+        self._room = _STRIP_CACHE_BYTES if self.in_strips else _TILE_CACHE_BYTES
+
+    def busiest_point(self, index: int) -> tuple[int, int]:
+        level = self._levels[index]
+        box = level.extent(next(iter(level.samples()), 0))
+        return box.x + box.width // 2, box.y + box.height // 2
+
+    def _native_shrink(self, index: int) -> int:
+        return self._levels[index].native_shrink
+
+    def _decode(self, index: int, shrink: int, box: Box) -> Array:
+        pixels = np.empty((box.height, box.width, 3), np.uint8)
+        for number, x, y in self._levels[index].covering(box, shrink):
+            left, top = max(x - box.x, 0), max(y - box.y, 0)
+            part = self._segment(index, shrink, number)[
+                box.y + top - y : box.y + box.height - y, box.x + left - x : box.x + box.width - x
+            ]
+            pixels[top : top + part.shape[0], left : left + part.shape[1]] = part
         return pixels
 
-    def _decode_plane(self, number: int) -> Array:
-        data = self._bytes(number)
-        if self._raw:
-            shape = self._rows(number), self.width, self._samples
-            return np.frombuffer(data, np.uint8, count=int(np.prod(shape))).reshape(shape)
-        place = number % len(self.page.dataoffsets)
-        return np.asarray(
-            self.page.decode(data, place, jpegtables=self.page.jpegtables)[0]
-        ).squeeze(0)
-
-    def _split_single_strip(self) -> None:
-        """An uncompressed image in one strip can be read a few rows at a time."""
-        row_bytes = self.width * self._samples
-        starts = np.arange(0, self.height, _RAW_STRIP_ROWS)
-        lengths = np.minimum(_RAW_STRIP_ROWS, self.height - starts) * row_bytes
-        self._offsets = (self._offsets[:, None] + starts * row_bytes).ravel()
-        self._lengths, self.height = np.tile(lengths, self._planes), _RAW_STRIP_ROWS
-
-    def _check_encoding(self) -> None:
-        page = self.page
-        if page.dtype != np.uint8 or self._planes * self._samples not in (3, 4):
-            raise SlideError(
-                f"{self._path} has {self._planes * self._samples} channels of {page.dtype}, so it "
-                "is not a brightfield scan in 8-bit RGB. Export it as that, or leave it out."
-            )
-        colours: set[int] = {PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK}
-        if (
-            page.compression == COMPRESSION.APERIO_JP2000_YCBC
-            or page.compression not in TIFF.DECOMPRESSORS
-            or not (page.photometric in colours or self.plain_jpeg)
-        ):
-            raise Unsupported(
-                f"{self._path} has compression {page.compression!r} and colour "
-                f"{page.photometric!r}, which this reader does not take. Use --reader openslide."
-            )
-
-    def _check_extent(self) -> None:
-        if not len(self._offsets) == len(self._lengths) == self._per_plane * self._planes:
-            raise SlideError(
-                f"{self._path} lists {len(self._offsets)} tiles where its size needs "
-                f"{self._per_plane * self._planes}. Its header is damaged: copy the file again."
-            )
-        end, size = (self._offsets + self._lengths).max(), os.fstat(self._descriptor).st_size
-        if end > size:
-            raise SlideError(
-                f"{self._path} is truncated: it has {size:,} bytes of at least {end:,}. "
-                "Copy it again."
-            )
+    def _segment(self, index: int, shrink: int, number: int) -> Array:
+        key = index, shrink, number
+        if key in self._cache:
+            self._cache.move_to_end(key)
+            return self._cache[key]
+        segment = self._cache[key] = self._levels[index].decode(number, shrink)
+        self._room -= segment.nbytes
+        while self._room < 0 and len(self._cache) > 1:
+            self._room += self._cache.popitem(last=False)[1].nbytes
+        return segment

@@ -1,0 +1,109 @@
+"""Whether two levels of a slide show the same picture: a net under every reader."""
+
+import contextlib
+import math
+
+import cv2
+import numpy as np
+
+from formats.errors import SlideError
+from formats.tensors import Array
+from toolkit.slides.geometry import Size
+from toolkit.slides.slide import Box, DamagedRegion, Level, Slide
+
+SPOT, MARGIN = 20, 3  # pixels of the coarse level; sound pyramids are off by one or two
+MIN_CONTRAST = 5.0  # grey levels: flatter spots match anywhere
+MIN_CORRELATION = 0.5
+MAX_BRIGHTNESS_CHANGE, MAX_TINT_CHANGE = 40.0, 12.0  # grey levels
+_SIDE = SPOT + 2 * MARGIN
+_MAX_FINE_SIDE = 4096  # stored pixels read for one spot
+
+
+def check_levels_agree(slide: Slide, cut: Level, coarse: Level, box: Box, pixels: Array) -> None:
+    """Fail a slide if the level to cut from contradicts `pixels`, the overview in `box`."""
+    if cut.index == coarse.index:
+        return
+    spots = _busiest_spots(pixels)
+    if not spots and min(box.width, box.height) >= _SIDE:  # is there really nothing on the glass?
+        zoom = slide.downsamples[cut.index] / coarse.downsample
+        x, y = (round(value * zoom) for value in slide.busiest_point(cut.index))
+        spots = [_around(x - box.x, y - box.y, _SIDE, (box.width, box.height))[:2]]
+    found = []
+    for x, y in spots:
+        around = pixels[y:, x:]
+        with contextlib.suppress(DamagedRegion):  # damage is counted when tiles are cut
+            found.append(_difference(slide, cut.index, coarse, box.x + x, box.y + y, around))
+    faults = [fault for fault in found if fault]
+    # One spot alone may be a fleck of dust that the scanner did not come back to.
+    if faults and len(faults) >= min(2, len(found)):
+        raise SlideError(
+            f"Levels {cut.index} and {coarse.index} of {slide.path} differ in "
+            f"{max(faults, key=faults.count)}, so its tiles would not show the tissue that was "
+            "found. Its pyramid is wrong: export the slide again, or convert its first level "
+            "alone with `bfconvert -series 0`."
+        )
+
+
+def is_reduction(slide: Slide) -> bool:
+    """Whether level 1 shows what level 0 does, judged where it has most detail."""
+    coarse = Level(1, 1, slide.downsamples[1])
+    box = _around(*slide.busiest_point(1), 512, slide.sizes[1])
+    pixels = slide.read(coarse, box)
+    found = [
+        _difference(slide, 0, coarse, box.x + x, box.y + y, pixels[y:, x:])
+        for x, y in _busiest_spots(pixels)
+    ]
+    return 2 * found.count("place") <= len(found)
+
+
+def _around(x: int, y: int, side: int, size: Size) -> Box:
+    """A square about a point, moved and cut to lie inside an image."""
+    width, height = min(side, size[0]), min(side, size[1])
+    left = min(max(x - width // 2, 0), size[0] - width)
+    return Box(left, min(max(y - height // 2, 0), size[1] - height), width, height)
+
+
+def _busiest_spots(pixels: Array) -> list[tuple[int, int]]:
+    """The corner, margin included, of the spot with most contrast in each quarter of the tissue."""
+    side = _SIDE
+    rows, columns = pixels.shape[0] // side, pixels.shape[1] // side
+    if not rows or not columns:
+        return []
+    cells = pixels[: rows * side, : columns * side, 1].reshape(rows, side, columns, side)
+    cells = cells[:, MARGIN:-MARGIN, :, MARGIN:-MARGIN]
+    contrast = cells.std(axis=(1, 3), dtype=np.float32)
+    contrast[cells.min(axis=(1, 3)) < 8] = 0  # unscanned areas and padding differ between levels
+    busy = np.argwhere(contrast >= MIN_CONTRAST)
+    if not len(busy):
+        return []
+    quarters = (busy > np.median(busy, axis=0)) @ np.array([2, 1])
+    best = [
+        max(busy[quarters == quarter].tolist(), key=lambda cell: contrast[tuple(cell)])
+        for quarter in set(quarters.tolist())
+    ]
+    return [(column * side, row * side) for row, column in best]
+
+
+def _difference(slide: Slide, index: int, coarse: Level, x: int, y: int, around: Array) -> str:
+    """How stored level `index` differs from the spot at (x, y): in place, colour, or not at all."""
+    ratio = coarse.downsample / slide.downsamples[index]
+    if SPOT * ratio > _MAX_FINE_SIDE:
+        return ""
+    shrink = 1 << max(math.floor(math.log2(ratio)), 0)
+    box = Box(*(round(v * ratio / shrink) for v in (x + MARGIN, y + MARGIN, SPOT, SPOT)))
+    fine = slide.read(Level(index, shrink, slide.downsamples[index] * shrink), box)
+    fine = cv2.resize(fine, (SPOT, SPOT), interpolation=cv2.INTER_AREA)
+    around = around[:_SIDE, :_SIDE]
+
+    # Writers reduce in different ways, some without averaging, so fine detail is blurred away.
+    smooth = [cv2.GaussianBlur(picture.astype(np.float32), (3, 3), 0) for picture in (around, fine)]
+    scores = cv2.matchTemplate(smooth[0], smooth[1], cv2.TM_CCOEFF_NORMED)
+    _, score, _, (left, top) = cv2.minMaxLoc(scores)
+    change = fine.mean(axis=(0, 1)) - around[top : top + SPOT, left : left + SPOT].mean(axis=(0, 1))
+    tinted = np.abs(change - change.mean()).max()
+    flatter, busier = sorted(picture[..., 1].std() for picture in smooth)
+    if busier >= MIN_CONTRAST and (flatter < 0.5 or score < MIN_CORRELATION):
+        return "colour" if tinted > 3 * MAX_TINT_CHANGE else "place"
+    return (
+        "colour" if tinted > MAX_TINT_CHANGE or abs(change.mean()) > MAX_BRIGHTNESS_CHANGE else ""
+    )

@@ -1,0 +1,1 @@
+"""Decoding one stored tile, and what its stream says about its colours."""

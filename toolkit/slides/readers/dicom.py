@@ -1,0 +1,107 @@
+"""DICOM whole-slide images: a series' files become levels, and their frames take the fast path."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from pydicom.uid import UID
+
+from formats.errors import SlideError
+from toolkit.slides.dicom_series import WHOLE_SLIDE_IMAGE
+from toolkit.slides.geometry import downsample_of
+from toolkit.slides.readers.dicom_frames import DicomFrames, DicomImage, several_planes
+from toolkit.slides.readers.segments import SegmentedSlide
+
+Level = list[DicomImage]  # one file, or a concatenation
+
+_SAME_ORIGIN_MM = 0.2  # levels may give the corner or the centre of their first pixel
+
+
+class DicomSlide(SegmentedSlide):
+    reader = "dicom"
+
+    def __init__(self, files: Sequence[Path], scene: int = 0) -> None:
+        images = dicom_scenes(files)[scene]
+        full = images[0][0]
+        if _repeats_a_scale(images):
+            raise several_planes(full.path)
+        pyramid = {1.0: DicomFrames(images[0])}
+        for level in images[1:]:
+            first = level[0]
+            stated = first.mpp[0] / full.mpp[0] if first.mpp and full.mpp else None
+            padding = max(first.required("Columns"), first.required("Rows"))
+            downsample = downsample_of(full.size, first.size, stated=stated, padding=padding)
+            if downsample and downsample not in pyramid:
+                pyramid[downsample] = DicomFrames(level)
+        self._frames = [pyramid[downsample] for downsample in sorted(pyramid)]
+        super().__init__(full.path, self._frames, sorted(pyramid))
+        self.mpp, self.icc_profile = full.mpp, full.icc_profile
+
+    def close(self) -> None:
+        for level in self._frames:
+            level.close()
+
+
+def dicom_scenes(files: Sequence[Path]) -> list[list[Level]]:
+    """Each scanned region's levels, finest first. The largest region comes first."""
+    images = [DicomImage(path) for path in files]
+    levels = _levels(image for image in images if image.is_level)
+    if not levels:
+        kind = UID(images[0].header.get("SOPClassUID", ""))
+        if kind in (WHOLE_SLIDE_IMAGE, ""):
+            raise SlideError(
+                f"{files[0]} belongs to a series without a scan of tissue: it has only a label, "
+                "an overview or part of a header. Copy all files of the series again."
+            )
+        raise SlideError(f"{files[0]} is a {kind.name}, not a whole-slide image. Leave it out.")
+    if not _repeats_a_scale(levels):
+        return [levels]
+    scenes: list[list[Level]] = []
+    for level in levels:
+        if same := [scene for scene in scenes if _same_region(scene[0][0], level[0])]:
+            same[0].append(level)
+        else:
+            scenes.append([level])
+    return sorted(scenes, key=lambda scene: -math.prod(scene[0][0].size))
+
+
+def _levels(images: Iterable[DicomImage]) -> list[Level]:
+    parts: dict[object, dict[int, DicomImage]] = defaultdict(dict)
+    for image in images:  # a file that was copied twice counts once
+        header = image.header
+        level = header.get("ConcatenationUID") or header.get("SOPInstanceUID") or image.path
+        offset = int(header.get("ConcatenationFrameOffsetNumber") or 0)
+        parts[level, image.size].setdefault(offset, image)
+    levels = [[found[offset] for offset in sorted(found)] for found in parts.values()]
+    for level in levels:
+        if len(level) < (total := level[0].header.get("InConcatenationTotalNumber") or 0):
+            raise SlideError(
+                f"{level[0].path} is one of {total} parts, of which {len(level)} are here. "
+                "Copy all files of its series again."
+            )
+    return sorted(levels, key=lambda level: (-math.prod(level[0].size), level[0].mpp or (0, 0)))
+
+
+def _repeats_a_scale(levels: list[Level]) -> bool:
+    """Whether the finest scale comes twice. Levels that all state one spacing do not count."""
+    full = levels[0][0]
+    for level in levels[1:]:
+        image = level[0]
+        if image.mpp and full.mpp and math.isclose(image.mpp[0], full.mpp[0], rel_tol=0.1):
+            reduced = (downsample_of(full.size, image.size) or 1) > 1.4
+            if not (reduced and _same_region(full, image)):
+                return True
+        elif not _same_region(full, image) and not downsample_of(full.size, image.size):
+            pyramids = [each.header.get("PyramidUID") for each in (full, image)]
+            if all(pyramids) and pyramids[0] != pyramids[1]:
+                return True
+    return False
+
+
+def _same_region(one: DicomImage, other: DicomImage) -> bool:
+    pyramids = one.header.get("PyramidUID"), other.header.get("PyramidUID")
+    if all(pyramids):
+        return bool(pyramids[0] == pyramids[1])
+    containers = one.header.get("ContainerIdentifier"), other.header.get("ContainerIdentifier")
+    return containers[0] == containers[1] and math.dist(one.origin, other.origin) < _SAME_ORIGIN_MM

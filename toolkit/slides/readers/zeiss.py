@@ -1,0 +1,80 @@
+"""CZI through Zeiss's own library. All scenes lie on one canvas, as they do on the glass."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+import cv2
+import numpy as np
+from pylibCZIrw.czi import CacheOptions, CziReader
+
+from formats.errors import SlideError
+from formats.tensors import Array
+from toolkit.slides.slide import Box, DamagedRegion, Slide, Unsupported
+
+# libCZI zooms by picking the nearest pixel of the best pyramid layer. So tiles are cut from full
+# size, and the low-power levels are read at four times their size and then averaged.
+_DOWNSAMPLES, _OVERSAMPLING = (1, 16, 64), 4
+_ROWS_PER_READ = 256
+_CACHE_BYTES = 192 << 20
+
+
+class ZeissSlide(Slide):
+    reader = "czi"
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._file = file = CziReader(
+                str(path), cache_options=CacheOptions(max_memory_usage=_CACHE_BYTES)
+            )
+            canvas, extents = file.total_bounding_rectangle_no_pyramid, file.total_bounding_box
+            types, metadata = list(file.pixel_types.values()), file.raw_metadata
+            root = ElementTree.fromstring(metadata)
+        except (RuntimeError, ValueError, ElementTree.ParseError) as error:
+            raise Unsupported(
+                f"{path} is not a CZI file, or is cut off ({error}). Copy it again."
+            ) from error
+        if types not in (["Bgr24"], ["Bgr48"]):
+            raise SlideError(
+                f"{path} has {len(types)} channels of {', '.join(sorted(set(types)))}, so it is "
+                "not a brightfield scan in RGB. Export it as that, or leave it out."
+            )
+        if any(end - start > 1 for axis, (start, end) in extents.items() if axis not in "XYSMB"):
+            raise SlideError(
+                f"{path} holds several focal planes or time points. Export one of them from ZEN."
+            )
+        bits = int(root.findtext(".//Information/Image/ComponentBitCount") or 16)
+        self._white = 255 if types == ["Bgr24"] else 2 ** (bits if bits > 8 else 16) - 1
+        self._corner = canvas.x, canvas.y
+        downsamples = [d for d in _DOWNSAMPLES if d == 1 or min(canvas.w, canvas.h) >= 16 * d]
+        super().__init__(path, [(canvas.w // d, canvas.h // d) for d in downsamples], downsamples)
+        metres = [root.findtext(f".//Scaling/Items/Distance[@Id='{a}']/Value") for a in "XY"]
+        x, y = (round(float(value or 0) * 1e6, 9) for value in metres)
+        self.mpp = (x, y) if x and y else None
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _decode(self, index: int, shrink: int, box: Box) -> Array:
+        bottom, step = box.y + box.height, _ROWS_PER_READ if index else box.height
+        bands = [
+            self._read(
+                int(self.downsamples[index]), Box(box.x, y, box.width, min(step, bottom - y))
+            )
+            for y in range(box.y, bottom, step)
+        ]
+        return np.concatenate(bands)
+
+    def _read(self, downsample: int, box: Box) -> Array:
+        x, y, width, height = box.scaled(downsample)
+        try:
+            pixels = self._file.read(
+                roi=(self._corner[0] + x, self._corner[1] + y, width, height),
+                zoom=min(_OVERSAMPLING / downsample, 1.0),
+                background_pixel=(1.0, 1.0, 1.0),
+            )
+        except RuntimeError as error:
+            raise DamagedRegion(f"{self.path} has a damaged tile ({error})") from error
+        if self._white != 255:
+            pixels = cv2.convertScaleAbs(pixels, alpha=255 / self._white)
+        pixels = cv2.resize(pixels, (box.width, box.height), interpolation=cv2.INTER_AREA)
+        return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
