@@ -1,4 +1,4 @@
-"""Large SVS files made of real tissue: a repeating mosaic, in an oval, with glass around it."""
+"""Large SVS and DICOM slides made of real tissue: a repeating mosaic, in an oval, with glass around it."""
 
 import functools
 import math
@@ -8,8 +8,10 @@ import cv2
 import imagecodecs
 import numpy as np
 import tifffile
+from pydicom import Dataset, FileMetaDataset, uid
+from pydicom.encaps import encapsulate
 
-from benchmarks.common import SCRATCH, data_folder
+from benchmarks.common import SCRATCH, data_folder, fresh
 
 PERIOD = 16  # stored tiles after which the mosaic repeats
 SOURCES = {  # a part of each slide that is mostly tissue
@@ -64,6 +66,62 @@ def make_slide(side, mpp, *, source="tcga", tile=256, coding="ycbcr", pyramid=Tr
                 **TAGS[coding],
             )
     return path.with_suffix(".part").rename(path)
+
+
+def as_dicom(svs: Path) -> Path:
+    """A folder with a DICOM series that holds the very same compressed tiles."""
+    folder = svs.with_name(f"{svs.stem}-dicom")
+    if folder.exists():
+        return folder
+    part, series = fresh("dicom.part"), uid.generate_uid()
+    part.mkdir()
+    with tifffile.TiffFile(svs) as tiff:
+        mpp = float(tiff.pages.first.description.rpartition("=")[2])
+        for page in tiff.pages:
+            level = _dicom_level(page, mpp * round(tiff.pages.first.imagewidth / page.imagewidth))
+            level.SeriesInstanceUID = level.StudyInstanceUID = level.FrameOfReferenceUID = series
+            level.save_as(part / f"{page.index}.dcm", enforce_file_format=True)
+    return part.rename(folder)
+
+
+def _dicom_level(page, mpp):
+    segments = page.parent.filehandle.read_segments(page.dataoffsets, page.databytecounts)
+    is_jpeg = page.compression == tifffile.COMPRESSION.JPEG
+    colour = "YBR_FULL_422" if page.photometric == tifffile.PHOTOMETRIC.YCBCR else "RGB"
+    level = _dataset(
+        SOPClassUID=uid.VLWholeSlideMicroscopyImageStorage,
+        SOPInstanceUID=uid.generate_uid(),
+        ImageType=["DERIVED", "PRIMARY", "VOLUME", "RESAMPLED" if page.index else "NONE"],
+        DimensionOrganizationType="TILED_FULL",
+        TotalPixelMatrixColumns=page.imagewidth,
+        TotalPixelMatrixRows=page.imagelength,
+        ImagedVolumeWidth=page.imagewidth * mpp / 1000,
+        ImagedVolumeHeight=page.imagelength * mpp / 1000,
+        ImagedVolumeDepth=1,
+        SharedFunctionalGroupsSequence=[
+            _dataset(PixelMeasuresSequence=[_dataset(PixelSpacing=[f"{mpp / 1000:.8g}"] * 2)])
+        ],
+        Columns=page.tilewidth,
+        Rows=page.tilelength,
+        NumberOfFrames=len(page.dataoffsets),
+        PhotometricInterpretation=colour if is_jpeg else "YBR_ICT",
+        SamplesPerPixel=3,
+        PlanarConfiguration=0,
+        PixelRepresentation=0,
+        BitsAllocated=8,
+        BitsStored=8,
+        HighBit=7,
+        PixelData=encapsulate([data for data, _ in segments]),
+    )
+    level.file_meta = FileMetaDataset()
+    level.file_meta.TransferSyntaxUID = uid.JPEGBaseline8Bit if is_jpeg else uid.JPEG2000
+    return level
+
+
+def _dataset(**attributes):
+    dataset = Dataset()
+    dataset.update(attributes)
+    return dataset
 
 
 @functools.cache

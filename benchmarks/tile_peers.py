@@ -7,21 +7,29 @@ import io
 import multiprocessing
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 
 
 def with_openslide(path, corners, extent):
     import openslide
+
+    _with_pillow(openslide.OpenSlide(path), corners, extent)
+
+
+def with_wsidicom(path, corners, extent):
+    from wsidicom import WsiDicom
+
+    _with_pillow(WsiDicom.open(Path(path).parent), corners, extent)
+
+
+def _with_pillow(slide, corners, extent):
     from PIL import Image
 
-    slide = openslide.OpenSlide(path)
     for corner in corners:
-        tile = (
-            slide.read_region(corner, 0, (extent, extent))
-            .convert("RGB")
-            .resize((224, 224), Image.BICUBIC)
-        )
+        region = slide.read_region(tuple(corner), 0, (extent, extent))
+        tile = region.convert("RGB").resize((224, 224), Image.BICUBIC)
         tile.save(io.BytesIO(), "JPEG", quality=95, subsampling=0)
 
 
@@ -44,5 +52,5 @@ if __name__ == "__main__":
     cores = len(os.sched_getaffinity(0))
     shares = np.array_split(np.load(corners_file), cores)
     with multiprocessing.get_context("fork").Pool(cores) as pool:
-        loop = {"openslide": with_openslide, "cucim": with_cucim}[peer]
+        loop = {"openslide": with_openslide, "cucim": with_cucim, "wsidicom": with_wsidicom}[peer]
         pool.starmap(loop, [(path, share.tolist(), int(extent)) for share in shares])

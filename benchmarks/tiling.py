@@ -1,15 +1,15 @@
-"""`toolkit tile` beside per-tile OpenSlide and cuCIM loops, as whole processes on the same cores.
+"""`toolkit tile` beside per-tile loops of other libraries, as whole processes on the same cores.
 
-Usage: python -m benchmarks.tiling [peers] [readers] [many] [memory]
+Usage: python -m benchmarks.tiling [peers] [dicom] [readers] [many] [memory]
 """
 
-import statistics
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 
 from benchmarks.common import SCRATCH, fresh, measure, tiles_in, toolkit
-from benchmarks.slides import make_slide, slide_with
+from benchmarks.slides import as_dicom, make_slide, slide_with
 from formats.dataset import Dataset
 
 CASES = {
@@ -19,7 +19,7 @@ CASES = {
         5_000, 0.2465, source="skin", tile=240, coding="rgb"
     ),
     "20× JPEG, RGB 240": lambda: slide_with(10_000, 0.499, source="breast", tile=240, coding="rgb"),
-    "40× JPEG 2000": lambda: slide_with(600, 0.2527, coding="jpeg2000"),
+    "40× JPEG 2000": lambda: slide_with(2_000, 0.2527, coding="jpeg2000"),
 }
 
 
@@ -28,23 +28,43 @@ def tile(slides, *options):
     return toolkit("tile", slides, "--out", out, *options), tiles_in(out)
 
 
+def median_run(slide):
+    return sorted((tile(slide) for _ in range(3)), key=lambda found: found[0].seconds)[1]
+
+
+def peer(name, slide):
+    """A peer's run over the tiles that we cut last, or None if it is not installed."""
+    if not find_spec(name):
+        return None
+    dataset = Dataset(SCRATCH / "tiles")
+    (record,) = dataset.records.values()
+    corners = np.concatenate([part.coords for part in dataset.tiles(record)])
+    np.save(SCRATCH / "corners.npy", corners)
+    given = slide, SCRATCH / "corners.npy", record.details["extent"]
+    return measure(sys.executable, "-m", "benchmarks.tile_peers", name, *given)
+
+
+def report(name, count, ours, others):
+    rates = " | ".join(f"{count / run.seconds:,.0f}" if run else "" for run in (ours, *others))
+    wall = ", ".join(f"{run.seconds / ours.seconds:.2f}" for run in others if run)
+    cpu = ", ".join(f"{run.cpu_seconds / ours.cpu_seconds:.2f}" for run in others if run)
+    print(f"| {name} | {count:,} | {rates} | {wall} | {cpu} |", flush=True)
+
+
 def peers():
-    print("| Slide | Tiles | toolkit | OpenSlide + PIL | cuCIM | Speed-up |")
+    print("| Tiles a second | Tiles | toolkit | OpenSlide + PIL | cuCIM | Ratios | By CPU time |")
     for name, make in CASES.items():
-        runs = [tile(slide := make()) for _ in range(3)]
-        count, ours = runs[0][1], statistics.median(run.seconds for run, _ in runs)
-        dataset = Dataset(SCRATCH / "tiles")
-        (record,) = dataset.records.values()
-        corners = np.concatenate([part.coords for part in dataset.tiles(record)])
-        np.save(SCRATCH / "corners.npy", corners)
-        given = slide, SCRATCH / "corners.npy", record.details["extent"]
-        theirs = [
-            measure(sys.executable, "-m", "benchmarks.tile_peers", peer, *given).seconds
-            for peer in ("openslide", "cucim")
-        ]
-        rates = " | ".join(f"{count / seconds:,.0f}" for seconds in (ours, *theirs))
-        gains = ", ".join(f"{seconds / ours:.1f}×" for seconds in theirs)
-        print(f"| {name} | {count:,} | {rates} | {gains} |", flush=True)
+        ours, count = median_run(slide := make())
+        report(name, count, ours, [peer(library, slide) for library in ("openslide", "cucim")])
+
+
+def dicom():
+    print("| Tiles a second | Tiles | DICOM | SVS | OpenSlide | wsidicom | Ratios | By CPU time |")
+    for name in ("40× JPEG, YCbCr 256", "40× JPEG 2000"):
+        svs, _ = median_run(slide := CASES[name]())
+        ours, count = median_run(series := as_dicom(slide))
+        others = [peer(library, series / "0.dcm") for library in ("openslide", "wsidicom")]
+        report(name, count, ours, [svs, *others])
 
 
 def readers():
@@ -76,7 +96,7 @@ def memory():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (peers, readers, many, memory)}
+    parts = {part.__name__: part for part in (peers, dicom, readers, many, memory)}
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()
     fresh("tiles")

@@ -56,7 +56,9 @@ def test_where_the_scale_comes_from(stated, listed, fallback, expected):
     assert resolve_mpp(Path("a"), stated, listed=listed, fallback=fallback) == expected
 
 
-@pytest.mark.parametrize("stated", [None, (352.8, 352.8), (0.0, 0.0), (0.25, 0.5)])
+@pytest.mark.parametrize(
+    "stated", [None, (352.8, 352.8), (0.0502, 0.0502), (0.0, 0.0), (0.25, 0.5)]
+)
 def test_a_missing_or_absurd_scale_fails_with_the_remedy(stated):
     with pytest.raises(SlideError, match="--mpp-table"):
         resolve_mpp(Path("a"), stated, listed=None, fallback=None)

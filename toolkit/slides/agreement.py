@@ -21,8 +21,10 @@ _MAX_FINE_SIDE = 4096  # stored pixels read for one spot
 
 def check_levels_agree(slide: Slide, cut: Level, coarse: Level, box: Box, pixels: Array) -> None:
     """Fail a slide if the level to cut from contradicts `pixels`, the overview in `box`."""
-    if cut.index == coarse.index:
+    if cut.index == coarse.index == 0:
         return
+    if cut.index == coarse.index:
+        cut = slide.level_for(1)
     spots = _busiest_spots(pixels)
     if not spots and min(box.width, box.height) >= _SIDE:  # is there really nothing on the glass?
         zoom = slide.downsamples[cut.index] / coarse.downsample
@@ -99,11 +101,18 @@ def _difference(slide: Slide, index: int, coarse: Level, x: int, y: int, around:
     smooth = [cv2.GaussianBlur(picture.astype(np.float32), (3, 3), 0) for picture in (around, fine)]
     scores = cv2.matchTemplate(smooth[0], smooth[1], cv2.TM_CCOEFF_NORMED)
     _, score, _, (left, top) = cv2.minMaxLoc(scores)
-    change = fine.mean(axis=(0, 1)) - around[top : top + SPOT, left : left + SPOT].mean(axis=(0, 1))
-    tinted = np.abs(change - change.mean()).max()
+    stained = smooth[1][..., 1] <= np.median(smooth[1][..., 1])  # glass is grey in any order
+    ours = smooth[1][stained].mean(axis=0)
+    theirs = smooth[0][top : top + SPOT, left : left + SPOT][stained].mean(axis=0)
+    tint = _tint(ours - theirs)
     flatter, busier = sorted(picture[..., 1].std() for picture in smooth)
     if busier >= MIN_CONTRAST and (flatter < 0.5 or score < MIN_CORRELATION):
-        return "colour" if tinted > 3 * MAX_TINT_CHANGE else "place"
-    return (
-        "colour" if tinted > MAX_TINT_CHANGE or abs(change.mean()) > MAX_BRIGHTNESS_CHANGE else ""
-    )
+        return "colour" if tint > 3 * MAX_TINT_CHANGE else "place"
+    # Purple has about as much red as blue, so swapping the two changes it only a little.
+    swapped = tint > MAX_TINT_CHANGE / 3 and _tint(ours[::-1] - theirs) < tint / 3
+    changed = tint > MAX_TINT_CHANGE or abs((ours - theirs).mean()) > MAX_BRIGHTNESS_CHANGE
+    return "colour" if swapped or changed else ""
+
+
+def _tint(change: Array) -> float:
+    return float(np.abs(change - change.mean()).max())

@@ -1,19 +1,14 @@
 """Finding DICOM files by their content, grouping them into series, and naming those."""
 
-import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
 from toolkit.batch.inputs import SLIDE_SUFFIXES, first_bytes, slide_id
 
-WHOLE_SLIDE_IMAGE = "1.2.840.10008.5.1.4.1.1.77.1.6"
-PER_FRAME_GROUPS = 0x52009230  # from here on a header can be long, and slow to parse
 _NOT_DICOM = tuple(suffix for suffix in SLIDE_SUFFIXES if suffix != ".dcm")
-_LAST_NEEDED = 0x00480007  # TotalPixelMatrixRows
-_NOT_TISSUE = {"LABEL", "OVERVIEW", "THUMBNAIL", "LOCALIZER"}
 
 
 @dataclass(frozen=True)
@@ -56,12 +51,6 @@ def is_dicom(path: Path) -> bool:
     if path.name.lower().endswith(_NOT_DICOM):  # some TIFF files are DICOM as well
         return False
     return path.suffix.lower() == ".dcm" or first_bytes(path, 132)[128:] == b"DICM"
-
-
-def is_level(image_type: Iterable[str] | str | None) -> bool:
-    """A file that does not say what it shows counts as tissue."""
-    values = [image_type] if isinstance(image_type, str) else image_type or []
-    return not _NOT_TISSUE.intersection(value.upper() for value in values)
 
 
 def find_series(paths: Sequence[Path]) -> list[Series]:
@@ -118,19 +107,17 @@ def _join_folders(found: list[Series]) -> list[Series]:
 
 
 def _read_instance(path: Path) -> Instance:
-    from pydicom.filereader import read_partial
+    from toolkit.slides.dicom_header import DicomImage
 
     try:
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            header = read_partial(file, lambda tag, *_: tag > _LAST_NEEDED)
-            kind = header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID")
-            size = header.get("TotalPixelMatrixColumns"), header.get("TotalPixelMatrixRows")
-            return Instance(
-                path,
-                str(header.get("SeriesInstanceUID") or "") or None,
-                kind in (WHOLE_SLIDE_IMAGE, None),
-                is_level(header.get("ImageType")),
-                (size[0] or 0, size[1] or 0),
-            )
+        image = DicomImage(path)
+        header = image.header
+        return Instance(
+            path,
+            str(header.get("SeriesInstanceUID") or "") or None,
+            image.is_slide,
+            image.is_level or image.is_fine_overview,
+            (header.get("TotalPixelMatrixColumns") or 0, header.get("TotalPixelMatrixRows") or 0),
+        )
     except Exception:  # an unreadable file fails later, alone and with its cause
         return Instance(path)

@@ -83,7 +83,8 @@ def _slide_series(found: list[Series], inputs: Sequence[Path]) -> list[Series]:
     """
     asked = {path.absolute() for path in inputs}
     with_tissue = {series.folder for series in found if series.is_slide}
-    kept, passed = [], []
+    kept: list[Series] = []
+    passed: list[Path] = []
     for series in found:
         lost = any(i.is_slide for i in series.instances) and series.folder not in with_tissue
         if series.is_slide or lost or (len(asked) == 1 and asked.intersection(series.files)):

@@ -9,6 +9,7 @@ from formats.errors import Refused, SlideError
 PLAUSIBLE_MPP = (0.05, 40.0)
 # Slide scanners stop at about 0.1 mpp. A file that states less has more likely slipped a digit.
 FINEST_STATED_MPP = 0.08
+COARSEST_SCAN_MPP = 2.3  # a 4× or 5× objective; previews are taken at 2× or less
 MAX_ANISOTROPY = 0.01
 TOLERANCE = 1.05  # pixels may be this much coarser than the target
 _REMEDY = "Pass --slide-mpp X, or list the slide in --mpp-table."

@@ -18,16 +18,17 @@ def looks_like_ycbcr(samples: Sequence[Array]) -> bool | None:
     pixels = pixels[pixels.any(axis=1) & (pixels.min(axis=1) < 255)]  # not padding, of either kind
     if len(pixels) < 16:
         return None
-    first, second, third = pixels.astype(np.float32).T
-    if max(abs(second.mean() - 128), abs(third.mean() - 128)) > 55:
-        return False
-    if first.std() < 3:
-        neutral = max(abs(second.mean() - 128), abs(third.mean() - 128)) < 10
-        return True if neutral and first.mean() > 170 else None
-    slope = np.cov(first, second)[0, 1] / first.var()
+    first, chroma = pixels[:, 0].astype(np.float32), pixels[:, 1:].astype(np.float32) - 128
+    if (chroma.min(axis=1) > 70).mean() > 0.005 or np.abs(chroma.mean(axis=0)).max() > 55:
+        return False  # as Cb and Cr, these would be colours that no stain has
+    flat = first.std() < 3
+    slope = 0 if flat else np.cov(first, chroma[:, 0])[0, 1] / first.var()
     if slope > 0.5:
         return False
-    return True if slope < 0.3 else None
+    # In a trichrome, green does not follow red either. But there, what is brightest is not grey.
+    brightest = first >= np.percentile(first, 99)
+    grey = np.abs(chroma[brightest]).mean(axis=0).max() < (10 if flat else 20)
+    return True if slope < 0.3 and grey and first[brightest].mean() > 150 else None
 
 
 def ycbcr_to_rgb(pixels: Array) -> Array:

@@ -29,10 +29,12 @@ class Jpeg2000Decoder:
         for sample in samples:
             try:
                 header = _Header.parse(sample)
-                if not header.yields_rgb and max(header.size) <= 8192:
-                    components.append(header.decode(8)[..., :3])
+                tagged_ycbcr &= not header.yields_rgb
+                if max(header.size) <= 8192:
+                    components.append(header.decode(4)[..., :3])
             except (ValueError, RuntimeError):
                 continue  # it is reported if a tile needs it
+        # Even the stream can mislead: libvips converts to YCbCr and then transforms as for RGB.
         seen = looks_like_ycbcr(components) if components else None
         self._ycbcr = tagged_ycbcr if seen is None else seen
 
@@ -40,7 +42,7 @@ class Jpeg2000Decoder:
         header = _Header.parse(data)
         check_claim(header.size, least, most)
         pixels = header.decode(shrink)
-        return ycbcr_to_rgb(pixels) if self._ycbcr and not header.yields_rgb else pixels
+        return ycbcr_to_rgb(pixels) if self._ycbcr else pixels
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ class _Header:
     def parse(cls, data: bytes) -> "_Header":
         if (start := data.find(_START)) < 0:  # it may be wrapped in the boxes of a JP2 file
             raise ValueError("it is not JPEG 2000")
-        stream, at, places, plain = data[start:], 2, {}, True
+        stream, at, plain = data[start:], 2, True
+        places: dict[int, slice] = {}
         while at + 4 <= len(stream) and stream[at] == 0xFF and stream[at + 1] != _DATA:
             kind, end = stream[at + 1], at + 2 + int.from_bytes(stream[at + 2 : at + 4])
             expected = kind in (_SIZE, _CODING, _TILE_PART) and kind not in places

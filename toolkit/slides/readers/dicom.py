@@ -1,20 +1,25 @@
 """DICOM whole-slide images: a series' files become levels, and their frames take the fast path."""
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from pydicom.uid import UID
+import numpy as np
 
 from formats.errors import SlideError
-from toolkit.slides.dicom_series import WHOLE_SLIDE_IMAGE
+from formats.tensors import Array
+from toolkit.slides.dicom_header import DicomImage
 from toolkit.slides.geometry import downsample_of
-from toolkit.slides.readers.dicom_frames import DicomFrames, DicomImage, several_planes
+from toolkit.slides.readers.dicom_frames import DicomFrames, several_planes
 from toolkit.slides.readers.segments import SegmentedSlide
+from toolkit.slides.scale import COARSEST_SCAN_MPP
+from toolkit.slides.slide import Box, DamagedRegion
 
 Level = list[DicomImage]  # one file, or a concatenation
 
+_EDGE_SAMPLES = 8
 _SAME_ORIGIN_MM = 0.2  # levels may give the corner or the centre of their first pixel
 
 
@@ -37,24 +42,59 @@ class DicomSlide(SegmentedSlide):
         self._frames = [pyramid[downsample] for downsample in sorted(pyramid)]
         super().__init__(full.path, self._frames, sorted(pyramid))
         self.mpp, self.icc_profile = full.mpp, full.icc_profile
+        padded = any(
+            size[axis] > self.sizes[0][axis] / downsample + 1
+            for size, downsample in zip(self.sizes, self.downsamples, strict=True)
+            for axis in (0, 1)
+        )
+        if padded:
+            self.bounds = _without_padding(self._frames[0])
 
     def close(self) -> None:
         for level in self._frames:
             level.close()
 
 
+def _without_padding(level: DicomFrames) -> Box:
+    """A level that is padded to whole frames does not say where the scan ends. Its frames do."""
+    grid = np.arange(level.count).reshape(-1, level.across)
+    right = _blank_columns(level, grid[:, -1], axes=(0, 1, 2))
+    bottom = _blank_columns(level, grid[-1], axes=(1, 0, 2))
+    width, height = level.size
+    return Box(
+        0,
+        0,
+        width - right * (width % level.width == 0),
+        height - bottom * (height % level.height == 0),
+    )
+
+
+def _blank_columns(level: DicomFrames, edge: Array, axes: tuple[int, int, int]) -> int:
+    """The pure white or black columns that the most detailed of these frames all end in."""
+    counts = []
+    for number in edge[np.argsort(-level.lengths[edge], kind="stable")[:_EDGE_SAMPLES]].tolist():
+        with contextlib.suppress(DamagedRegion):
+            frame = level.decode(number, 1).transpose(axes)
+            blank = (frame.min(axis=(0, 2)) >= 252) | (frame.max(axis=(0, 2)) <= 3)
+            if not blank.all():
+                counts.append(int(blank[::-1].argmin()))
+    return min(counts, default=0)
+
+
 def dicom_scenes(files: Sequence[Path]) -> list[list[Level]]:
     """Each scanned region's levels, finest first. The largest region comes first."""
     images = [DicomImage(path) for path in files]
     levels = _levels(image for image in images if image.is_level)
+    levels = levels or _levels(image for image in images if image.is_fine_overview)[:1]
     if not levels:
-        kind = UID(images[0].header.get("SOPClassUID", ""))
-        if kind in (WHOLE_SLIDE_IMAGE, ""):
+        if images[0].is_slide:
             raise SlideError(
                 f"{files[0]} belongs to a series without a scan of tissue: it has only a label, "
                 "an overview or part of a header. Copy all files of the series again."
             )
-        raise SlideError(f"{files[0]} is a {kind.name}, not a whole-slide image. Leave it out.")
+        raise SlideError(
+            f"{files[0]} is {images[0].kind.name}, not a whole-slide image. Leave it out."
+        )
     if not _repeats_a_scale(levels):
         return [levels]
     scenes: list[list[Level]] = []
@@ -80,7 +120,13 @@ def _levels(images: Iterable[DicomImage]) -> list[Level]:
                 f"{level[0].path} is one of {total} parts, of which {len(level)} are here. "
                 "Copy all files of its series again."
             )
-    return sorted(levels, key=lambda level: (-math.prod(level[0].size), level[0].mpp or (0, 0)))
+    return sorted(levels, key=lambda level: _finest_first(level[0]))
+
+
+def _finest_first(image: DicomImage) -> tuple[bool, int, float]:
+    """A macro photograph that passes for a level may be larger than a small scan."""
+    mpp = image.mpp[0] if image.mpp else math.inf
+    return mpp > COARSEST_SCAN_MPP, -math.prod(image.size), mpp
 
 
 def _repeats_a_scale(levels: list[Level]) -> bool:

@@ -4,30 +4,25 @@ import functools
 import mmap
 import os
 import re
-import struct
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from pydicom import uid
-from pydicom.errors import InvalidDicomError
-from pydicom.filereader import read_partial
 
 from formats.errors import SlideError
 from formats.tensors import Array
 from toolkit.slides.codecs.colour import ycbcr_to_rgb
-from toolkit.slides.dicom_series import PER_FRAME_GROUPS, WHOLE_SLIDE_IMAGE, is_level
+from toolkit.slides.dicom_header import DicomImage
 from toolkit.slides.readers.segments import Segments
-from toolkit.slides.slide import MAX_PIECE_PIXELS, Unsupported, check_size
+from toolkit.slides.slide import MAX_PIECE_PIXELS, check_size
 
 _ITEM = b"\xfe\xff\x00\xe0"
 _JPEG = {uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit}
 _NATIVE = {uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian}
 # The other transfer syntaxes, and their decoders in imagecodecs.
-_LOSSLESS = {
-    **dict.fromkeys(uid.JPEGLSTransferSyntaxes, "jpegls_decode"),
+_LOSSLESS: dict[str, str] = {
+    **dict.fromkeys(map(str, uid.JPEGLSTransferSyntaxes), "jpegls_decode"),
     **dict.fromkeys([f"1.2.840.10008.1.2.4.{n}" for n in (110, 111, 112)], "jpegxl_decode"),
 }
 # pydicom needs seconds to parse a data set for each of 100,000 frames, so their positions are
@@ -37,64 +32,6 @@ _COLUMN, _ROW = (re.compile(_POSITION % element, re.DOTALL) for element in (b"\x
 _PIXELS = re.compile(rb"\xe0\x7f\x10\x00(?:O[BW]\x00\x00)(....)", re.DOTALL)
 _IMPLICIT_PIXELS = re.compile(rb"\xe0\x7f\x10\x00(....)", re.DOTALL)
 _EXTENDED_OFFSETS = re.compile(rb"\xe0\x7f\x01\x00OV\x00\x00(....)", re.DOTALL)
-
-
-class DicomImage:
-    """The header of one file."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-                self.header = read_partial(file, lambda tag, *_: tag >= PER_FRAME_GROUPS)
-                self.header_end = file.tell()
-        except (InvalidDicomError, EOFError, OSError, ValueError, struct.error) as error:
-            raise Unsupported(
-                f"{path} is not a slide: it has no DICOM header, or is cut off. Copy it again."
-            ) from error
-
-    @property
-    def is_level(self) -> bool:
-        header = self.header
-        return header.get("SOPClassUID") == WHOLE_SLIDE_IMAGE and is_level(header.get("ImageType"))
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.required("TotalPixelMatrixColumns"), self.required("TotalPixelMatrixRows")
-
-    @property
-    def mpp(self) -> tuple[float, float] | None:
-        measures = self.first("SharedFunctionalGroupsSequence", "PixelMeasuresSequence")
-        spacing = (measures or self.header).get("PixelSpacing")
-        if spacing is None or isinstance(spacing, float) or len(spacing) != 2 or not all(spacing):
-            return None
-        return round(1000 * float(spacing[1]), 9), round(1000 * float(spacing[0]), 9)
-
-    @property
-    def origin(self) -> tuple[float, float]:
-        """The corner's place on the glass, in millimetres."""
-        corner = self.first("TotalPixelMatrixOriginSequence") or {}
-        x, y = (float(corner.get(f"{a}OffsetInSlideCoordinateSystem") or 0) for a in "XY")
-        return x, y
-
-    @property
-    def icc_profile(self) -> bytes | None:
-        profile: bytes | None = (self.first("OpticalPathSequence") or self.header).get("ICCProfile")
-        return profile
-
-    def first(self, *sequences: str) -> Any:
-        """The first item of nested sequences, or None."""
-        item = self.header
-        for name in sequences:
-            if not (items := item.get(name)):
-                return None
-            item = items[0]
-        return item
-
-    def required(self, keyword: str) -> int:
-        if not (value := self.header.get(keyword)):
-            raise SlideError(f"{self.path} states no {keyword}. Export the slide again.")
-        return int(value)
 
 
 class DicomFrames(Segments):

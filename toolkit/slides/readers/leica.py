@@ -42,7 +42,10 @@ def leica_images(xml: str) -> list[LeicaImage]:
 def suits_openslide(images: list[LeicaImage]) -> bool:
     """OpenSlide puts all scenes on one canvas, if they are alike and the macro spans it."""
     scenes = [image for image in images if image.brightfield and not image.spans_slide]
-    return bool(scenes) and all(
+    macros = sum(image.brightfield and image.spans_slide for image in images)
+    if macros > 1 or not scenes or (len(scenes) > 1 and not macros):
+        return False
+    return all(
         (scene.objective, len(scene.pages)) == (scenes[0].objective, len(scenes[0].pages))
         and math.isclose(scene.mpp[0], scenes[0].mpp[0], rel_tol=0.02)
         for scene in scenes

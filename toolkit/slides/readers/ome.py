@@ -14,6 +14,7 @@ class OmeImage:
 
     name: str
     size: tuple[int, int]
+    channels: int
     mpp: tuple[float, float] | None
     rgb_order: tuple[int, ...] | None
 
@@ -27,6 +28,7 @@ def ome_images(xml: str) -> list[OmeImage]:
         OmeImage(
             image.get("Name", ""),
             (int(pixels.get("SizeX", 0)), int(pixels.get("SizeY", 0))),
+            int(pixels.get("SizeC", 1)),
             _mpp(pixels),
             _rgb_order(pixels.findall("{*}Channel")),
         )

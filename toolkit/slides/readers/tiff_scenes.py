@@ -16,11 +16,10 @@ from toolkit.slides.readers.ome import OmeImage, ome_images
 from toolkit.slides.readers.segments import SegmentedSlide
 from toolkit.slides.readers.tiff_scale import stated_mpp
 from toolkit.slides.readers.tiff_segments import TiffSegments
-from toolkit.slides.scale import is_plausible
+from toolkit.slides.scale import COARSEST_SCAN_MPP, is_plausible
 
 Pages = list[TiffPage | TiffFrame]
 
-COARSEST_SCAN_MPP = 2.3  # a 4× or 5× objective; previews are taken at 2× or less
 LARGEST_PHOTO_SIDE = 5000  # of a label or macro camera
 _NOT_TISSUE = re.compile(
     r"(?<![a-z])(label|macro|overview|preview|thumbnail|barcode|mask)(?:image)?(?![a-z])", re.I
@@ -87,7 +86,7 @@ def _images(file: TiffFile) -> Iterator[TiffImage]:
             continue  # another file of the set holds it
         ome = _take_description(described, series)
         levels = [cast(Pages, list(level.pages)) for level in series.levels]
-        problem = _problem(file, series)
+        problem = _problem(file, series, ome)
         if problem:
             levels = [[series.keyframe]]
         elif ome and ome.rgb_order and max(ome.rgb_order) < len(levels[0]):
@@ -107,8 +106,11 @@ def _take_description(described: list[OmeImage], series: TiffPageSeries) -> OmeI
     return found
 
 
-def _problem(file: TiffFile, series: TiffPageSeries) -> str:
-    if any(size > 1 for axis, size in series.sizes.items() if axis not in _PLANE_AXES):
+def _problem(file: TiffFile, series: TiffPageSeries, ome: OmeImage | None) -> str:
+    stacked = any(size > 1 for axis, size in series.sizes.items() if axis not in _PLANE_AXES)
+    # The XML of files from libvips has no TiffData, so tifffile does not know pages for channels.
+    grey = series.keyframe.samplesperpixel == 1
+    if stacked and not (ome and grey and ome.channels == len(series.pages)):
         return (
             "holds several focal planes, time points or unnamed pages of one size. Choose one, "
             "for example with `bfconvert -z 0 -timepoint 0`"

@@ -77,4 +77,4 @@ class ZeissSlide(Slide):
         if self._white != 255:
             pixels = cv2.convertScaleAbs(pixels, alpha=255 / self._white)
         pixels = cv2.resize(pixels, (box.width, box.height), interpolation=cv2.INTER_AREA)
-        return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
+        return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))
