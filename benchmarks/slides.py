@@ -1,4 +1,4 @@
-"""Large SVS and DICOM slides made of real tissue: a repeating mosaic, in an oval, with glass around it."""
+"""Large SVS and DICOM slides of real tissue: a repeating mosaic, in an oval, on glass."""
 
 import functools
 import math

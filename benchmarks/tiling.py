@@ -1,9 +1,13 @@
-"""`toolkit tile` beside per-tile loops of other libraries, as whole processes on the same cores.
+"""`toolkit tile` beside per-tile loops of other libraries, on the same cores.
+
+Ours is timed as a whole process. The peers are slow, so they are timed on a fifth of its tiles.
 
 Usage: python -m benchmarks.tiling [peers] [dicom] [readers] [many] [memory]
 """
 
+import functools
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy as np
@@ -19,7 +23,7 @@ CASES = {
         5_000, 0.2465, source="skin", tile=240, coding="rgb"
     ),
     "20× JPEG, RGB 240": lambda: slide_with(10_000, 0.499, source="breast", tile=240, coding="rgb"),
-    "40× JPEG 2000": lambda: slide_with(2_000, 0.2527, coding="jpeg2000"),
+    "40× JPEG 2000": lambda: slide_with(1_200, 0.2527, coding="jpeg2000"),
 }
 
 
@@ -28,20 +32,24 @@ def tile(slides, *options):
     return toolkit("tile", slides, "--out", out, *options), tiles_in(out)
 
 
+@functools.cache
 def median_run(slide):
     return sorted((tile(slide) for _ in range(3)), key=lambda found: found[0].seconds)[1]
 
 
 def peer(name, slide):
-    """A peer's run over the tiles that we cut last, or None if it is not installed."""
+    """A peer's times for the tiles that we cut last, or None if it is not installed."""
     if not find_spec(name):
         return None
     dataset = Dataset(SCRATCH / "tiles")
     (record,) = dataset.records.values()
     corners = np.concatenate([part.coords for part in dataset.tiles(record)])
-    np.save(SCRATCH / "corners.npy", corners)
+    sample = np.array_split(corners, 5)[2]
+    np.save(SCRATCH / "corners.npy", sample)
     given = slide, SCRATCH / "corners.npy", record.details["extent"]
-    return measure(sys.executable, "-m", "benchmarks.tile_peers", name, *given)
+    run = measure(sys.executable, "-m", "benchmarks.tile_peers", name, *given)
+    wall, cpu = (float(value) * len(corners) / len(sample) for value in run.output.split()[-2:])
+    return replace(run, seconds=wall, cpu_seconds=cpu)
 
 
 def report(name, count, ours, others):
