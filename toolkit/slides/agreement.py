@@ -41,8 +41,8 @@ def check_levels_agree(slide: Slide, cut: Level, coarse: Level, box: Box, pixels
         raise SlideError(
             f"Levels {cut.index} and {coarse.index} of {slide.path} differ in "
             f"{max(faults, key=faults.count)}, so its tiles would not show the tissue that was "
-            "found. Its pyramid is wrong: export the slide again, or convert its first level "
-            "alone with `bfconvert -series 0`."
+            "found. Its pyramid is wrong: export the slide again, or rebuild it from its first "
+            "level with `vips tiffsave IN OUT.tif --tile --pyramid --compression jpeg`."
         )
 
 
