@@ -88,16 +88,16 @@ def test_lower_resolutions_of_jpeg_2000(progression, options):
     stream, pixels = io.BytesIO(), tissue()[300:556, 300:556]
     Image.fromarray(pixels).save(stream, "JPEG2000", progression=progression, mct=1, **options)
     decoder = Jpeg2000Decoder([stream.getvalue()], tagged_ycbcr=False)
-    for halvings in (1, 3):
-        ours = decoder.decode(stream.getvalue(), 2**halvings, (256, 256), (256, 256))
+    for shrink, halvings in ((2, 1), (32, 3)):
+        ours = decoder.decode(stream.getvalue(), shrink, (256, 256), (256, 256))
         theirs, full = Image.open(stream), np.asarray(Image.open(io.BytesIO(stream.getvalue())))
         theirs.reduce = halvings
         theirs.load()
         layered = progression == "LRCP" and "quality_layers" in options
         if layered or progression in ("PCRL", "CPRL") or "tile_size" in options:
-            assert np.array_equal(ours, reduced(full, 2**halvings))
+            assert np.array_equal(ours, reduced(full, shrink))
         else:
-            assert np.array_equal(ours, np.asarray(theirs))
+            assert np.array_equal(ours, reduced(np.asarray(theirs), shrink >> halvings))
 
 
 @pytest.mark.parametrize(
@@ -138,12 +138,13 @@ COARSE = reduced(tissue(), 4)
     ("coarse", "cause"),
     [
         (COARSE[..., ::-1], "colour"),
+        (cv2.add(COARSE, (0, -40, 0, 0)), "colour"),
         (np.roll(COARSE, 12, axis=1), "place"),
         (COARSE[::-1], "place"),
         (cv2.resize(COARSE, None, fx=1.15, fy=1.15)[:225, :275], "place"),
         (np.full_like(COARSE, 243), "place|colour"),
     ],
-    ids=["swapped", "shifted", "flipped", "stretched", "blank"],
+    ids=["swapped", "tinted", "shifted", "flipped", "stretched", "blank"],
 )
 def test_a_level_that_contradicts_the_overview_fails(tmp_path, coarse, cause):
     with pytest.raises(SlideError, match=f"differ in ({cause})"):

@@ -98,3 +98,14 @@ def test_formats_that_cannot_be_read_get_advice_of_their_own(tmp_path, name, adv
     (tmp_path / name).write_bytes(b"vendor data")
     with pytest.raises(SlideError, match=advice):
         open_slide(discover([tmp_path])[0].files[0])
+
+
+def test_bfconvert_stores_a_small_scene_in_strips(tmp_path):
+    first = (*MAIN[:3], TILED | {"software": "OME Bio-Formats 7.3.1"})
+    path = write_ome(tmp_path / "s.ome.tif", first, (OTHER[:300], 0.5, "b", STRIPS))
+    assert scenes(path) == {"s": (1100, 0.5), "s_scene2": (550, 0.5)}
+
+
+def test_a_scan_may_be_called_label(tmp_path):
+    images = (tissue(), 0.5, "label 12", TILED), (PHOTO, None, "b", TILED)
+    assert scenes(write_ome(tmp_path / "s.ome.tif", *images)) == {"s": (1100, 0.5)}

@@ -13,9 +13,10 @@ from toolkit.slides.slide import Box, DamagedRegion, Level, Slide
 
 SPOT, MARGIN = 20, 3  # pixels of the coarse level; sound pyramids are off by one or two
 MIN_CONTRAST = 5.0  # grey levels: flatter spots match anywhere
-MIN_CORRELATION = 0.5
+MIN_CORRELATION = 0.6
 MAX_BRIGHTNESS_CHANGE, MAX_TINT_CHANGE = 40.0, 12.0  # grey levels
 _SIDE = SPOT + 2 * MARGIN
+_SHORTLIST = 32
 _MAX_FINE_SIDE = 4096  # stored pixels read for one spot
 
 
@@ -55,7 +56,7 @@ def is_reduction(slide: Slide) -> bool:
         _difference(slide, 0, coarse, box.x + x, box.y + y, pixels[y:, x:])
         for x, y in _busiest_spots(pixels)
     ]
-    return 2 * found.count("place") <= len(found)
+    return not found or 2 * found.count("") > len(found)
 
 
 def _around(x: int, y: int, side: int, size: Size) -> Box:
@@ -66,7 +67,7 @@ def _around(x: int, y: int, side: int, size: Size) -> Box:
 
 
 def _busiest_spots(pixels: Array) -> list[tuple[int, int]]:
-    """The corner, margin included, of the spot with most contrast in each quarter of the tissue."""
+    """The corner, margin included, of a distinctive spot in each quarter of the tissue."""
     side = _SIDE
     rows, columns = pixels.shape[0] // side, pixels.shape[1] // side
     if not rows or not columns:
@@ -79,11 +80,19 @@ def _busiest_spots(pixels: Array) -> list[tuple[int, int]]:
     if not len(busy):
         return []
     quarters = (busy > np.median(busy, axis=0)) @ np.array([2, 1])
-    best = [
-        max(busy[quarters == quarter].tolist(), key=lambda cell: contrast[tuple(cell)])
-        for quarter in set(quarters.tolist())
-    ]
-    return [(column * side, row * side) for row, column in best]
+    spots = []
+    for quarter in set(quarters.tolist()):
+        inside = busy[quarters == quarter]
+        shortlist = inside[np.argsort(-contrast[tuple(inside.T)], kind="stable")[:_SHORTLIST]]
+        row, column = max(shortlist.tolist(), key=lambda at: _cornerness(cells[at[0], :, at[1]]))
+        spots.append((column * side, row * side))
+    return spots
+
+
+def _cornerness(grey: Array) -> float:
+    """A straight edge matches anywhere along itself, so a spot must vary in every direction."""
+    gradients = np.stack(np.gradient(cv2.blur(grey.astype(np.float32), (3, 3)))).reshape(2, -1)
+    return float(np.linalg.eigvalsh(gradients @ gradients.T)[0])
 
 
 def _difference(slide: Slide, index: int, coarse: Level, x: int, y: int, around: Array) -> str:
@@ -105,9 +114,15 @@ def _difference(slide: Slide, index: int, coarse: Level, x: int, y: int, around:
     ours = smooth[1][stained].mean(axis=0)
     theirs = smooth[0][top : top + SPOT, left : left + SPOT][stained].mean(axis=0)
     tint = _tint(ours - theirs)
-    flatter, busier = sorted(picture[..., 1].std() for picture in smooth)
-    if busier >= MIN_CONTRAST and (flatter < 0.5 or score < MIN_CORRELATION):
-        return "colour" if tint > 3 * MAX_TINT_CHANGE else "place"
+    spread, fine_spread = (picture[..., 1].std() for picture in smooth)
+    one_is_blank = min(spread, fine_spread) < 0.5 and max(spread, fine_spread) >= MIN_CONTRAST
+    # A level made without averaging has noise of its own, which caps the score that it can reach.
+    reachable = min(fine_spread / max(spread, 1), 1)
+    judged = fine_spread >= MIN_CONTRAST and reachable > 0.5
+    if one_is_blank or (judged and score < MIN_CORRELATION * reachable):
+        # YCbCr that was taken for RGB still matches in its first channel.
+        first = cv2.matchTemplate(smooth[0][..., 0], smooth[1][..., 0], cv2.TM_CCOEFF_NORMED)
+        return "colour" if not one_is_blank and first.max() > 0.9 else "place"
     # Purple has about as much red as blue, so swapping the two changes it only a little.
     swapped = tint > MAX_TINT_CHANGE / 3 and _tint(ours[::-1] - theirs) < tint / 3
     changed = tint > MAX_TINT_CHANGE or abs((ours - theirs).mean()) > MAX_BRIGHTNESS_CHANGE

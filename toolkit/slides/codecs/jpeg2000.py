@@ -31,7 +31,7 @@ class Jpeg2000Decoder:
                 header = _Header.parse(sample)
                 tagged_ycbcr &= not header.yields_rgb
                 if max(header.size) <= 8192:
-                    components.append(header.decode(4)[..., :3])
+                    components.append(header.decode_level(min(2, header.halvings))[..., :3])
             except (ValueError, RuntimeError):
                 continue  # it is reported if a tile needs it
         # Even the stream can mislead: libvips converts to YCbCr and then transforms as for RGB.
@@ -82,14 +82,20 @@ class _Header:
         )
 
     def decode(self, shrink: int) -> Array:
-        halvings = min(shrink.bit_length() - 1, self.halvings)
-        pixels: Array = imagecodecs.jpeg2k_decode(self._reduced(halvings), planar=False)
-        if pixels.dtype != np.uint8 or pixels.ndim != 3:
-            raise ValueError("it does not hold 8-bit colour")
+        # Wavelets alias and shift a little at each halving, so larger reductions end in an average.
+        wanted = shrink.bit_length() - 1
+        halvings = min(max(wanted - 2, 1), wanted, self.halvings)
+        pixels = self.decode_level(halvings)
         if shrink == 1 << halvings:
             return pixels
         size = [-(-side // shrink) for side in self.size]
         return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+
+    def decode_level(self, halvings: int) -> Array:
+        pixels: Array = imagecodecs.jpeg2k_decode(self._reduced(halvings), planar=False)
+        if pixels.dtype != np.uint8 or pixels.ndim != 3:
+            raise ValueError("it does not hold 8-bit colour")
+        return pixels
 
     def _reduced(self, halvings: int) -> bytes:
         """The stream of a smaller image: a header with fewer wavelet levels, and the same packets.

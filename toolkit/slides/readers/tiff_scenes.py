@@ -1,5 +1,6 @@
 """Sorting the images of a TIFF file into scenes, their levels, and pictures that are no tissue."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -68,10 +69,14 @@ def tiff_scenes(path: Path, file: TiffFile) -> list[TiffImage]:
     images = list(_leica_images(file) if file.is_scn else _images(file))
     if not images:
         raise SlideError(f"{path} holds no image, and is probably truncated. Copy it again.")
-    images = [image for image in images if not _is_named_photo(image)] or images
-    fine = [image for image in images if (image.scale or 99) <= COARSEST_SCAN_MPP]
-    scenes = [max(fine or images, key=lambda image: image.area)]
-    for image in sorted(images, key=lambda image: -image.area):
+    unnamed = [image for image in images if not _is_named_photo(image)]
+    fine, fine_unnamed = (
+        [image for image in group if (image.scale or math.inf) <= COARSEST_SCAN_MPP]
+        for group in (images, unnamed)
+    )
+    # The only image at a scan's scale is the scan, whatever the case is called.
+    scenes = [max(fine_unnamed or fine or unnamed or images, key=lambda image: image.area)]
+    for image in sorted(unnamed, key=lambda image: -image.area):
         if image is scenes[0] or any(_adopt_level(path, scene, image) for scene in scenes):
             continue
         if _is_scene(image, scenes[0]):
@@ -133,7 +138,7 @@ def _leica_images(file: TiffFile) -> Iterator[TiffImage]:
 def _is_named_photo(image: TiffImage) -> bool:
     """A name does not outweigh the size and scale of a scan: a case may be called `label 2`."""
     large = max(image.page.imagewidth, image.page.imagelength) > 2 * LARGEST_PHOTO_SIDE
-    if large and (image.scale or 99) <= COARSEST_SCAN_MPP / 2:
+    if large and (image.scale or math.inf) <= COARSEST_SCAN_MPP / 2:
         return False
     description = "" if image.page.is_ome or image.page.index == 0 else image.page.description
     return bool(_NOT_TISSUE.search(f"{_FILE_NAME.sub('', image.name)} {description[:80]}"))
@@ -150,7 +155,9 @@ def _is_scene(image: TiffImage, main: TiffImage) -> bool:
         return True
     if main.scale and not image.scale:
         return False
-    return page.is_tiled == model.is_tiled or image.area * 4 > main.area
+    # bfconvert stores small scenes in strips beside large ones in tiles, and names its photographs.
+    by_bioformats = bool(image.scale) and "Bio-Formats" in page.parent.pages.first.software
+    return by_bioformats or page.is_tiled == model.is_tiled or image.area * 4 > main.area
 
 
 def _adopt_level(path: Path, scene: TiffImage, image: TiffImage) -> bool:
