@@ -14,7 +14,7 @@ from formats.bag import Bag
 from formats.errors import Refused, SlideError
 from formats.files import atomic, parse_json
 from formats.recipe import ENCODER_SAW, Recipe
-from formats.records import Checksum, Count, Details, Name, Record
+from formats.records import VALUE, Checksum, Count, Details, Name, Record
 from formats.version import tag
 
 MAX_PACK_BYTES = 16 << 30
@@ -27,6 +27,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One slide. Its rows follow those of the entries before it. `site` overrides the pack's.
 
     `encoder_saw` marks a slide whose labels shaped the encoder, so that it is never scored.
+    `values` has the outcomes and covariates that the sender asked for, by `role:column`.
     """
 
     slide_id: Name
@@ -38,6 +39,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     case_id: Name | None = None
     site: Name | None = None
     encoder_saw: bool = False
+    values: dict[Name, Name] = {}
 
 
 class Index(Struct, frozen=True, kw_only=True):
@@ -132,6 +134,7 @@ class Pack:
             details[KEY_ID] = self.index.key_id
         if entry.encoder_saw:
             details[ENCODER_SAW] = 1
+        details |= {VALUE + name: value for name, value in entry.values.items()}
         return Record(
             slide_id=entry.slide_id,
             n_tiles=entry.n_tiles,

@@ -20,6 +20,8 @@ Count = Annotated[int, Meta(ge=0, lt=2**53)]
 
 # Details that may differ between comparable slides.
 MADE_WITH = ("device", "precision", "reader", "toolkit_version")
+# Begins the name of a detail that holds an outcome or a covariate from a pack.
+VALUE = "value:"
 
 
 class Header(Struct, frozen=True, kw_only=True):
@@ -52,6 +54,11 @@ class Record(Struct, frozen=True, kw_only=True):
     label: Name | None = None
     case_id: Name | None = None
     site: Name | None = None
+
+    @property
+    def values(self) -> dict[str, str]:
+        carried = (name for name in self.details if name.startswith(VALUE))
+        return {name.removeprefix(VALUE): str(self.details[name]) for name in carried}
 
 
 class Upstream(Struct, frozen=True, kw_only=True):

@@ -60,7 +60,7 @@ class Outcome:
 
 
 @dataclass
-class Task:
+class SlideWork:
     """What work on a slide writes to: a writer for each output dataset, and the progress."""
 
     slide_id: str
@@ -107,7 +107,7 @@ def file_signature(files: Sequence[Path], *extras: object) -> str:
 def run_batch(
     step: str,
     jobs: Sequence[Job[T]],
-    work: Callable[[T, Task], Outcome],
+    work: Callable[[T, SlideWork], Outcome],
     outputs: Sequence[DatasetWriter],
     *,
     concurrency: int,
@@ -137,7 +137,7 @@ def run_batch(
 
     def process(slide_id: str) -> Record:
         writers = [output.slide(slide_id) for output in outputs]
-        task = Task(slide_id, writers, progress, cancelled)
+        task = SlideWork(slide_id, writers, progress, cancelled)
         with outputs[0].claim(slide_id):
             record = finished(slide_id, [writer.result() for writer in writers])
             record = record or _redo(step, by_id[slide_id], work, task)
@@ -195,7 +195,9 @@ def _announce(
     return current
 
 
-def _redo(step: str, job: Job[T], work: Callable[[T, Task], Outcome], task: Task) -> Record:
+def _redo(
+    step: str, job: Job[T], work: Callable[[T, SlideWork], Outcome], task: SlideWork
+) -> Record:
     if job.signature == UNREACHABLE and (kept := task.writers[0].result()):
         cause = job.problem or "Its file cannot be reached. Check the link or the mount."
         return _failure(step, kept, f"{cause} Its earlier result is kept.")
@@ -216,7 +218,9 @@ def _failure(step: str, known: Record, message: str, *, traceback: bool = False)
     return replace(known, status="failed", message=message, n_tiles=0, details=details)
 
 
-def _attempt(step: str, job: Job[T], work: Callable[[T, Task], Outcome], task: Task) -> Record:
+def _attempt(
+    step: str, job: Job[T], work: Callable[[T, SlideWork], Outcome], task: SlideWork
+) -> Record:
     known = replace(job.known, source=job.signature)
     if known.status != "ok":
         return known

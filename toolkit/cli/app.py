@@ -13,13 +13,32 @@ from typing import Literal, NoReturn
 import click
 
 from formats.errors import Refused, SlideError
-from toolkit.cli.commands import COMMANDS
+from toolkit.cli.commands import embedding, interop, prediction, setup, sharing, tiling, training
 from toolkit.cli.logs import configure_logging
 from toolkit.version import __version__
 
 log = logging.getLogger(__name__)
 
 REFUSED, BROKE_OFF = 2, 3
+COMMANDS: dict[str, list[click.Command]] = {
+    "The main job": [
+        tiling.TILE,
+        embedding.EMBED,
+        embedding.CLUSTER,
+        training.TRAIN,
+        prediction.PREDICT,
+    ],
+    "Experiments": [training.SWEEP, training.COMPARE],
+    "Other sites and tools": [sharing.PACK, sharing.MERGE, interop.IMPORT, interop.EXPORT],
+    "Checks and set-up": [
+        prediction.REPORT,
+        sharing.INSPECT,
+        sharing.VERIFY,
+        embedding.FETCH,
+        setup.DOCTOR,
+        setup.DEMO,
+    ],
+}
 
 
 class _Toolkit(click.Group):

@@ -57,7 +57,7 @@ def _sample(entry: SlideEntry, min_tiles: int) -> Sample:
     return Sample(
         id=record.slide_id,
         origin=str(entry.origin),
-        carried=LabelRow(record.label, record.case_id, record.site),
+        carried=LabelRow(record.label, record.case_id, record.site, values=record.values),
         names=(record.slide_id.removeprefix(f"{entry.pack_site}/"),),
         pack_site=site,
         unusable=unusable,

@@ -16,7 +16,7 @@ from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.isolation import Workers
 from toolkit.batch.memory import release_freed_memory
-from toolkit.batch.runner import WHOLE, Job, Outcome, Summary, Task, dataset_jobs, run_batch
+from toolkit.batch.runner import WHOLE, Job, Outcome, SlideWork, Summary, dataset_jobs, run_batch
 from toolkit.batch.sharding import Shard
 from toolkit.slides.options import DEFAULT_READING, Reading
 from toolkit.tiling.cut import cut_to_memory
@@ -78,7 +78,7 @@ def embed(
         output = DatasetWriter(out, "features", Recipe(tiling=tiling, embedding=embedding))
         log.info(f"embed: {embedding.encoder} in {engine.precision} on {engine.device}")
 
-        def write(parts: Iterable[Tiles], total: int, task: Task) -> int:
+        def write(parts: Iterable[Tiles], total: int, task: SlideWork) -> int:
             writer, name = task.writers[0], DATA_FILES["features"]
             pieces = ((part.images, part.coords) for part in parts)
             features = engine.embed(pieces, lambda tiles: task.advance(tiles, of=total))
@@ -87,7 +87,7 @@ def embed(
                 writer.add(name)
             return count
 
-        def embed_slide(source: Record | Request, task: Task) -> Outcome:
+        def embed_slide(source: Record | Request, task: SlideWork) -> Outcome:
             if isinstance(source, Request):
                 slide = SlideJob(source, task, pool)
                 parts = pool.map(

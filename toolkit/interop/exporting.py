@@ -13,21 +13,17 @@ from toolkit.batch.progress import Progress
 from toolkit.interop.encoder_names import identify, stamp_name, trident_name
 from toolkit.interop.export_folder import Owner, open_export_folder
 from toolkit.interop.writers import WRITERS, Extraction, Tool
-from toolkit.paths import takes_paths
 
 log = logging.getLogger(__name__)
 
 MAX_ID_BYTES = 252  # a file's name has 255, with its suffix
 
 
-@takes_paths
 def export(features: Path, out: Path, *, to: Tool) -> list[str]:
     """Write each slide that has features, and return the ids of those that could not be.
 
     The same call again finishes an export that was stopped, and brings one up to date.
     """
-    if to not in WRITERS:
-        raise Refused(f"There is no layout {to}. Choose {', '.join(WRITERS)}.")
     dataset = Dataset(features).require("features")
     records = {name: record for name, record in dataset.records.items() if record.status == "ok"}
     extraction = _extraction(dataset, to)

@@ -15,18 +15,16 @@ from formats.records import Details, Record
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.inputs import size_on_disk
-from toolkit.batch.runner import Job, Outcome, Summary, Task, file_signature, run_batch
+from toolkit.batch.runner import Job, Outcome, SlideWork, Summary, file_signature, run_batch
 from toolkit.interop.discover import choose_files
 from toolkit.interop.layouts import read_feature_file
 from toolkit.interop.survey import Reader, Survey, traits_of_slides
 from toolkit.interop.traits import Traits, mismatch
-from toolkit.paths import takes_paths
 from toolkit.slides.scale import check_slide_mpp
 
 log = logging.getLogger(__name__)
 
 
-@takes_paths
 def import_features(
     inputs: Sequence[Path],
     out: Path,
@@ -63,7 +61,7 @@ def import_features(
         imported, expected = _first_import(Survey(list(files.values()), read), encoder, options)
         output = DatasetWriter(out, "features", Recipe(imported=imported))
 
-    def import_file(path: Path, task: Task) -> Outcome:
+    def import_file(path: Path, task: SlideWork) -> Outcome:
         found = read(path)
         if not (n_tiles := len(found.features)):
             return Outcome(0, "The file holds no tiles.")
@@ -76,7 +74,9 @@ def import_features(
             details["slide_mpp"] = slide_mpp
         return Outcome(n_tiles, found.note, details)
 
-    summary = run_batch("import", jobs, import_file, [output], concurrency=workers or cpu_count())
+    summary = run_batch(
+        "import", jobs, import_file, [output], concurrency=workers or cpu_count(), inputs=inputs
+    )
     noted = [record for record in summary.records if record.status == "ok" and record.message]
     examples = {record.message: record.slide_id for record in reversed(noted)}
     for note, count in Counter(record.message for record in noted).items():

@@ -11,7 +11,7 @@ from formats.files import digest
 from formats.records import Record
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
-from toolkit.batch.runner import Job, Outcome, Summary, Task, run_batch
+from toolkit.batch.runner import Job, Outcome, SlideWork, Summary, run_batch
 from toolkit.cohort.collection import SlideEntry, open_collection
 from toolkit.cohort.labelling import label_slides
 from toolkit.tables.options import LabelOptions
@@ -43,7 +43,7 @@ def merge(
             "Give every input again, or choose another --out."
         )
 
-    def copy_bag(entry: SlideEntry, task: Task) -> Outcome:
+    def copy_bag(entry: SlideEntry, task: SlideWork) -> Outcome:
         task.writers[0].write_tensors(DATA_FILES["bags"], entry.load(), "bags")
         return Outcome(entry.record.n_tiles)
 

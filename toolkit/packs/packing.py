@@ -85,6 +85,7 @@ def pack_bags(
             case_id=patient and alias("patient", patient),
             site=row.site if keep_sites and sites_are_given else None,
             encoder_saw=ENCODER_SAW in record.details,
+            values=dict(row.values),
         )
         packed.append((entry, bag))
         rows.append((record.slide_id, patient, entry.slide_id, entry.case_id, None))

@@ -11,7 +11,7 @@ from formats.records import Record
 from formats.tensors import Array
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
-from toolkit.batch.runner import WHOLE, Outcome, Summary, Task, dataset_jobs, run_batch
+from toolkit.batch.runner import WHOLE, Outcome, SlideWork, Summary, dataset_jobs, run_batch
 from toolkit.batch.sharding import Shard
 from toolkit.prototypes.kmeans import make_bag, nearest_tiles
 
@@ -36,7 +36,7 @@ def cluster(
     """Reduce each slide's features to a bag for each of `outputs`, in one pass."""
     clusterings = [clustering for output in outputs if (clustering := output.recipe.clustering)]
 
-    def cluster_slide(record: Record, task: Task) -> Outcome:
+    def cluster_slide(record: Record, task: SlideWork) -> Outcome:
         tensors = features.tensors(record)
         tiles = tensors["features"]
         local = {"coords": tensors["coords"]} if "coords" in tensors else {}

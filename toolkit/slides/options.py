@@ -1,15 +1,13 @@
 """What a user can say about particular slides. None of it changes a dataset's recipe."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-from toolkit.paths import holds_paths
+from toolkit.paths import StrPath
 
 ReaderName = Literal["auto", "cucim", "openslide", "tifffile"]
 
 
-@holds_paths
 @dataclass(frozen=True, kw_only=True)
 class Reading:
     """`slide_mpp` serves slides that state no scale, and `mpp_table` overrides those that do.
@@ -19,8 +17,8 @@ class Reading:
 
     reader: ReaderName = "auto"
     slide_mpp: float | None = None
-    mpp_table: Path | None = None
-    regions: Path | None = None
+    mpp_table: StrPath | None = None
+    regions: StrPath | None = None
     allow_enlarging: bool = False
 
 

@@ -24,12 +24,16 @@ from toolkit.tables.reading import Table, read_table
 
 @dataclass(frozen=True, slots=True)
 class LabelRow:
-    """What is known about one slide or image."""
+    """What is known about one slide or image.
+
+    `values` has further cells by `role:column`, such as `time:os_days` or `covariate:age`.
+    """
 
     label: str | None = None
     patient: str | None = None
     site: str | None = None
     split: str | None = None
+    values: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

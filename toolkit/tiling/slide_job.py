@@ -8,7 +8,7 @@ import numpy as np
 
 from formats.errors import SlideError
 from toolkit.batch.isolation import Workers
-from toolkit.batch.runner import Outcome, Task
+from toolkit.batch.runner import Outcome, SlideWork
 from toolkit.tiling.overview import Overview, paste
 from toolkit.tiling.plan import Plan, survey
 from toolkit.tiling.request import Request, check_overview, lay_out_overview, read_windows
@@ -21,7 +21,7 @@ MAX_DROPPED_SHARE, ALWAYS_DROPPABLE = 0.02, 4  # one damaged stored tile touches
 class SlideJob:
     """Plans a slide, writes its overlay and outline, and splits its tiles into parts."""
 
-    def __init__(self, request: Request, task: Task, workers: Workers) -> None:
+    def __init__(self, request: Request, task: SlideWork, workers: Workers) -> None:
         level, box, groups = workers.call(lay_out_overview, request)
         canvas = np.empty((box.height, box.width, 4), np.uint8)
         results = workers.map(partial(read_windows, request, level), groups, ahead=workers.count)

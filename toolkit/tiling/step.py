@@ -7,7 +7,7 @@ from formats.recipe import Recipe, Tiling
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.isolation import Workers
-from toolkit.batch.runner import WHOLE, Outcome, Summary, Task, run_batch
+from toolkit.batch.runner import WHOLE, Outcome, SlideWork, Summary, run_batch
 from toolkit.batch.sharding import Shard
 from toolkit.slides.options import DEFAULT_READING, Reading
 from toolkit.tiling.cut import cut_to_shard
@@ -31,7 +31,7 @@ def tile(
     output = DatasetWriter(out, "tiles", Recipe(tiling=tiling))
     with Workers(workers or cpu_count(), warm=cut_to_shard) as pool:
 
-        def tile_slide(request: Request, task: Task) -> Outcome:
+        def tile_slide(request: Request, task: SlideWork) -> Outcome:
             slide, writer = SlideJob(request, task, pool), task.writers[0]
             parts = slide.parts(spread=True)
             paths = [writer.folder / f"{number:05}.tar" for number in range(len(parts))]

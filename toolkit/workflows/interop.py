@@ -5,6 +5,7 @@ from typing import Any
 
 from toolkit.batch.runner import Summary
 from toolkit.interop import exporting, importing
+from toolkit.interop.writers import Tool
 from toolkit.paths import Paths, StrPath, as_paths
 from toolkit.workflows.keywords import takes_options, with_options
 from toolkit.workflows.options import BatchOptions, check_choice, refuse_input_as_output
@@ -36,7 +37,7 @@ def import_features(
     )
 
 
-def export(features: StrPath, out: StrPath, *, to: exporting.Tool) -> list[str]:
+def export(features: StrPath, out: StrPath, *, to: Tool) -> list[str]:
     """Write features in another tool's layout. Returns the ids of those that could not be."""
-    check_choice("--to", to, exporting.Tool)
+    check_choice("--to", to, Tool)
     return exporting.export(Path(features), Path(out), to=to)

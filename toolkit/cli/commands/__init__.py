@@ -1,0 +1,1 @@
+"""Each command: its function, its arguments, and its options by section of the help."""
