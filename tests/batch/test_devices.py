@@ -1,5 +1,7 @@
 """GPUs here are mocks: the driver lists them, and their first kernel runs or raises."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -76,8 +78,9 @@ def flags():
         (torch.backends, "tf32"),
     ],
 )
-def test_fp32_is_exact_whatever_the_caller_set_and_flags_are_put_back(monkeypatch, owner, value):
-    monkeypatch.setattr(owner, "fp32_precision", value)
+def test_fp32_is_exact_whatever_the_caller_set_and_flags_are_put_back(request, owner, value):
+    request.addfinalizer(partial(setattr, owner, "fp32_precision", owner.fp32_precision))
+    owner.fp32_precision = value
     before = flags()
     with pytest.raises(KeyError), torch_flags(benchmark=True):
         assert flags() == (["ieee"] * 6, True)
