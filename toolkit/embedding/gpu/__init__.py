@@ -1,0 +1,1 @@
+"""Embedding on CUDA devices. A feature that cannot start falls back to plain torch."""
