@@ -12,13 +12,14 @@ from formats.errors import SlideError
 from formats.records import Details
 from formats.tensors import Array
 from toolkit.slides.scale import TOLERANCE
-from toolkit.slides.slide import Level
+from toolkit.slides.slide import Level, Slide
 from toolkit.tiling import grid, regions
 from toolkit.tiling.overview import Overview
 from toolkit.tiling.request import Request, opened, slide_scale
 from toolkit.tiling.tissue import find_tissue, is_fluorescence
 
 MAX_GRID = 20_000_000
+MOST_IGNORED = 0.25  # of a tile, whatever --min-tissue is
 OVERLAY_SIDE = 1024
 OUTLINE_COLOUR = (0, 158, 115)
 
@@ -48,13 +49,7 @@ def survey(request: Request, view: Overview) -> Survey:
             "fluorescence scan. Leave it out."
         )
     origin, downsample = (slide.bounds.x, slide.bounds.y), view.level.downsample
-    if request.regions:
-        mask = regions.rasterise(
-            request.regions, view.damaged.shape, downsample, view.origin - origin
-        )
-    else:
-        # Tiles over unreadable parts are attempted, so that they are counted when they fail.
-        mask = find_tissue(view.pixels, mpp * downsample) | view.damaged
+    mask, ignored, details = _tissue(request, slide, view, mpp)
 
     level = slide.level_for(tiling.mpp * TOLERANCE / mpp)
     per_tile_pixel = tiling.mpp / mpp / level.downsample
@@ -69,13 +64,16 @@ def survey(request: Request, view: Overview) -> Survey:
             f"{MAX_GRID:,}. Check its scale, or lower --overlap."
         )
     zoom = level.downsample / downsample
-    shares = grid.coverage(mask, xs * zoom - view.box.x, ys * zoom - view.box.y, extent * zoom)
+    tiles = xs * zoom - view.box.x, ys * zoom - view.box.y, extent * zoom
     # The overview's last row and column may be missing, which costs a tile a little of its share.
-    cells = np.argwhere(shares >= tiling.min_tissue * 0.999)[:, ::-1]
+    kept = grid.coverage(mask, *tiles) >= tiling.min_tissue * 0.999
+    if ignored.any():
+        kept &= grid.coverage(ignored, *tiles) < MOST_IGNORED
+    cells = np.argwhere(kept)[:, ::-1]
     cells = grid.spread_sample(cells, tiling.max_tiles or len(cells), tiling.seed)
     columns, rows = grid.reading_order(cells, in_strips=slide.in_strips).T
 
-    details: Details = {
+    details |= {
         "reader": slide.reader,
         "slide_mpp": mpp,
         "mpp_source": mpp_source,
@@ -86,8 +84,7 @@ def survey(request: Request, view: Overview) -> Survey:
         "bounds_width": slide.bounds.width,
         "bounds_height": slide.bounds.height,
         "extent": round(extent * level.downsample),
-        "tissue_mm2": round(float(mask.sum()) * (mpp * downsample / 1000) ** 2, 3),
-        "tissue_source": "regions" if request.regions else "detected",
+        "tissue_mm2": round(int(np.count_nonzero(mask)) * (mpp * downsample / 1000) ** 2, 3),
         "has_icc_profile": int(slide.icc_profile is not None),
     }
     pictures = {
@@ -95,6 +92,21 @@ def survey(request: Request, view: Overview) -> Survey:
         "tissue.geojson": regions.outline(mask, downsample, view.origin - origin, origin),
     }
     return Survey(Plan(request, level, extent, np.c_[xs[columns], ys[rows]]), details, pictures)
+
+
+def _tissue(
+    request: Request, slide: Slide, view: Overview, mpp: float
+) -> tuple[Array, Array, Details]:
+    """The mask to tile, the mask that the user ruled out, and where the former came from."""
+    ignored = np.zeros((), bool)
+    if request.regions:
+        drawn, ignored = regions.rasterise(request.regions, view, (slide.bounds.x, slide.bounds.y))
+        if drawn is not None:
+            return drawn & ~ignored, ignored, {"tissue_source": "regions"}
+    found = find_tissue(view.pixels, mpp * view.level.downsample)
+    details: Details = {"tissue_source": "regions" if request.regions else "detected"}
+    # Tiles over unreadable parts are attempted, so that they are counted when they fail.
+    return (found | view.damaged) & ~ignored, ignored, details
 
 
 def overlay(pixels: Array, mask: Array) -> bytes:
