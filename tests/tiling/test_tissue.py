@@ -9,7 +9,7 @@ from toolkit.tiling.tissue import find_tissue, is_fluorescence
 
 def detect(path):
     pixels = np.asarray(Image.open(path).convert("RGB"))
-    return find_tissue(pixels, 20_000 / pixels.shape[1])
+    return find_tissue(pixels, 20_000 / pixels.shape[1]).tissue
 
 
 def share(mask, left, top, right, bottom):
@@ -69,7 +69,7 @@ def test_faint_fatty_and_ihc_tissue_stays_and_the_rest_goes(data, name, tissue, 
 @pytest.mark.parametrize("name", ["OS-1-detail.ome.tif", "OS-2-ndpi.ome.tif"])
 def test_tissue_from_edge_to_edge_stays(data, name):
     pixels = tifffile.imread(data / "slides" / name)[::4, ::4]
-    assert find_tissue(np.ascontiguousarray(pixels), 0.9).mean() > 0.95
+    assert find_tissue(np.ascontiguousarray(pixels), 0.9).tissue.mean() > 0.95
 
 
 def glass(colour=(238, 236, 240)):
@@ -82,14 +82,14 @@ def test_glass_and_unscanned_black_are_no_tissue(colour):
     pixels = glass(colour)
     pixels[:, :450] = 0
     assert not is_fluorescence(pixels)
-    assert not find_tissue(pixels, 16).any()
+    assert not find_tissue(pixels, 16).tissue.any()
 
 
 def test_glass_between_the_tissue_and_the_edge_is_no_tissue():
     pixels = glass()
     grain = np.random.default_rng(1).normal(0, 12, (295, 295, 1))
     pixels[5:300, 5:300] = np.add((180, 100, 170), grain).clip(0, 255)
-    mask = find_tissue(pixels, 16)
+    mask = find_tissue(pixels, 16).tissue
     assert mask[6:299, 6:299].all()
     assert not mask[:4].any()
     assert not mask[:, :4].any()
@@ -102,5 +102,5 @@ def test_a_biopsy_in_a_pen_colour_stays_and_the_pen_goes(colour):
     grain = np.random.default_rng(1).normal(0, 12, (600, 600, 1))
     stroke = (pen == colour).all(2)
     biopsy[stroke] = (colour + grain).clip(0, 255)[stroke]
-    assert not find_tissue(pen, 16).any()
-    assert find_tissue(biopsy, 16)[stroke].mean() > 0.95
+    assert not find_tissue(pen, 16).tissue.any()
+    assert find_tissue(biopsy, 16).tissue[stroke].mean() > 0.95

@@ -14,6 +14,7 @@ from toolkit.report.tissue import Tissue
 
 OUTLYING = 3.5  # robust standard deviations, on a log scale
 LEAST_RATIO = {"tile count": 3.0, "scale": 1.3}  # however alike the others are
+MUCH_LEFT_OUT = 0.1  # of all that is not glass
 
 
 def summary(records: Sequence[Record], unfinished: Sequence[str]) -> Section:
@@ -34,9 +35,15 @@ def how_made(recipe: Recipe) -> Section:
 
 
 def by_concern(records: Sequence[Record]) -> list[tuple[Record, str]]:
-    """Failed, empty and outlying slides first, each with what is the matter."""
+    """Failed and empty slides, those with most left out, then outliers. Each with its remark."""
     usable = [record for record in records if record.status == "ok"]
     remarks = {record.slide_id: [record.message] * bool(record.message) for record in records}
+    left_out = {r.slide_id: float(r.details.get("left_out_share", 0)) for r in records}
+    much_left_out = {name: share for name, share in left_out.items() if share >= MUCH_LEFT_OUT}
+    for slide_id, share in much_left_out.items():
+        remarks[slide_id].append(
+            f"{share:.0%} of what is not glass was left out: pen, dirt or tissue."
+        )
     measures = {
         "tile count": {r.slide_id: float(r.n_tiles) for r in usable},
         "scale": {r.slide_id: float(mpp) for r in usable if (mpp := r.details.get("slide_mpp"))},
@@ -51,7 +58,12 @@ def by_concern(records: Sequence[Record]) -> list[tuple[Record, str]]:
         for slide_id in np.array(list(values), object)[gaps > limit]:
             remarks[slide_id].append(remark)
     order = {"failed": 0, "empty": 1, "ok": 2}
-    ranked = sorted(records, key=lambda r: (order[r.status], not remarks[r.slide_id]))
+
+    def rank(record: Record) -> tuple[int, float, bool]:
+        name = record.slide_id
+        return order[record.status], -much_left_out.get(name, 0), not remarks[name]
+
+    ranked = sorted(records, key=rank)
     return [(record, " ".join(remarks[record.slide_id])) for record in ranked]
 
 
@@ -76,5 +88,8 @@ def overlays(records: Sequence[Record], tissue: Tissue) -> Section:
 
     with ThreadPoolExecutor(cpu_count()) as threads:
         cards = list(threads.map(card, by_concern(records)))
-    text = "Failures and outliers come first. Tissue is outlined in green, and the rest is dimmed."
+    text = (
+        "Failures, slides of which much was left out, and outliers come first. "
+        "Tissue is outlined in green, and the rest is dimmed."
+    )
     return Section("Slides", text, cards=cards)

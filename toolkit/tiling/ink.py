@@ -6,20 +6,22 @@ import numpy as np
 from formats.tensors import Array
 from toolkit.tiling.masks import (
     closed,
-    disc,
     grown,
     parts_where,
+    shrunk,
     wider_than,
     within,
     without_specks,
 )
 
 WIDEST_STROKE_UM, HALO_UM, BLOT_UM = 2500, 150, 600
-GRAIN, GRAINY_SHARE = 2, 0.3  # ink is smoother than this, and tissue of the same colour is not
+# Ink is smoother than this, inside a stroke and with its edges. Tissue of its colour is not.
+GRAIN, GRAINY_SHARE, GRAINY_THROUGHOUT = 2, 0.6, 0.72
 
 
-def find_ink(blurred: Array, grain: Array, stained: Array, mpp: float) -> Array:
-    hsv = cv2.cvtColor(blurred, cv2.COLOR_RGB2HSV)
+def find_ink(picture: Array, grain: Array, stained: Array, mpp: float) -> Array:
+    hsv = cv2.cvtColor(picture, cv2.COLOR_RGB2HSV)
+    widest = min(WIDEST_STROKE_UM / mpp, min(stained.shape) / 2)
 
     def colour(hue: tuple[int, int], saturation: int) -> Array:
         """Hues in degrees, which may pass 360."""
@@ -31,19 +33,35 @@ def find_ink(blurred: Array, grain: Array, stained: Array, mpp: float) -> Array:
 
     def strokes(mask: Array) -> Array:
         """What is narrow and smooth enough to come from a pen."""
-        if not mask.any():
-            return mask
+        if cv2.countNonZero(mask) * mpp**2 < HALO_UM**2:
+            return np.zeros_like(mask)
         mask = closed(mask, HALO_UM / mpp)
-        inner = cv2.erode(mask, disc(5)) > 0  # a stroke's edges are not its grain
-        mask &= ~parts_where(mask, inner & (grain > GRAIN), GRAINY_SHARE)
-        return np.asarray(mask & ~wider_than(mask, WIDEST_STROKE_UM / mpp))
+        mask &= ~parts_where(mask, grain > GRAIN, GRAINY_THROUGHOUT)
+        # A stroke's edges are not its grain. What is all edge must at least be long.
+        inner = shrunk(mask, 5) > 0
+        mask = parts_where(mask, inner, 0) | without_specks(mask, 2 * (BLOT_UM / mpp) ** 2)
+        excess = inner * ((grain > GRAIN) - np.float32(GRAINY_SHARE))
+        mask &= ~parts_where(mask, excess, 0.005)  # not 0: a few inner pixels prove nothing
+        return np.asarray(mask & ~wider_than(mask, widest))
 
     # Black pen, and the shadow of a coverslip's edge. Dark specks are DAB or pigment.
-    black: Array = cv2.inRange(blurred, (0, 0, 0), (55, 55, 55))
+    black: Array = cv2.inRange(picture, (0, 0, 0), (55, 55, 55))
     black |= cv2.inRange(hsv, (0, 0, 0), (180, 45, 130))
     black = without_specks(black, (BLOT_UM / mpp) ** 2)
-    blue, red = strokes(colour((190, 240), 130)), strokes(colour((342, 370), 185))
-    ink = strokes(colour((70, 190), 30) | black) | blue
+    green, blue = colour((70, 190), 30), colour((190, 240), 130)
+    specks = stained & (green | blue)
+    if specks.any():  # spatter, which is too small to show a grain
+        specks = parts_where(stained, specks, 255 * 0.5)
+        specks &= ~without_specks(specks, (BLOT_UM / mpp) ** 2 / 2)
+    blue, red = strokes(blue), strokes(colour((342, 370), 185))
+    ink = strokes(green | black) | specks
+    if ink.any():
+        # Pale green in the midst of tissue is a counterstain: a pen has a strong core.
+        inked = parts_where(ink, colour((70, 240), 100) | black, 255 * 0.05)
+        clear = cv2.inRange(picture, (240,) * 3, (255,) * 3)
+        on_glass = grown(clear, 7) / np.float32(255) - 0.5
+        ink = inked | parts_where(ink, on_glass * (shrunk(ink, 3) == 0), 0)
+    ink |= blue
 
     # A pen that ran dry is as pale as a stain, so look for that only where a pen surely was.
     if np.count_nonzero(blue) * mpp**2 > BLOT_UM**2:
@@ -51,5 +69,5 @@ def find_ink(blurred: Array, grain: Array, stained: Array, mpp: float) -> Array:
     if np.count_nonzero(red) * mpp**2 > BLOT_UM**2:
         ink |= (colour((342, 370), 12) & within(red, BLOT_UM / mpp)) | colour((344, 370), 145)
         faded = parts_where(stained, colour((340, 370), 12), 255 * 0.6)
-        ink |= faded & ~wider_than(faded, WIDEST_STROKE_UM / mpp)
+        ink |= faded & ~wider_than(faded, widest)
     return grown(ink, HALO_UM / mpp) if ink.any() else ink

@@ -7,25 +7,35 @@ import numpy as np
 
 from formats.tensors import Array
 
+_CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
+
 
 def mask_of(condition: Array) -> Array:
     return condition.astype(np.uint8) * np.uint8(255)
 
 
-def disc(diameter: float) -> Array:
-    side = max(round(diameter) | 1, 3)
-    return cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side, side))
-
-
 def grown(mask: Array, diameter: float) -> Array:
-    return cv2.dilate(mask, disc(diameter))
+    """Dilated by an octagon, which costs far less than a disc."""
+    radius = max(int(diameter / 2), 1)
+    straight = round(0.41 * radius)
+    mask = cv2.dilate(mask, np.ones((2 * straight + 1,) * 2, np.uint8))
+    return cv2.dilate(mask, _CROSS, iterations=radius - straight)
+
+
+def shrunk(mask: Array, diameter: float) -> Array:
+    """Eroded, but not from the picture's edge."""
+    return ~grown(~mask, diameter)
+
+
+def opened(mask: Array, diameter: float) -> Array:
+    """Without what is narrower than `diameter`, be it along the picture's edge."""
+    return grown(shrunk(np.pad(mask, 1), diameter), diameter)[1:-1, 1:-1]
 
 
 def closed(mask: Array, diameter: float) -> Array:
-    """Padded, or OpenCV would also close the gap between the mask and the picture's edge."""
-    side = len(kernel := disc(diameter))
-    padded = cv2.morphologyEx(np.pad(mask, side), cv2.MORPH_CLOSE, kernel)
-    return padded[side:-side, side:-side]
+    """Padded, or the gap between the mask and the picture's edge would close too."""
+    side = int(diameter / 2) + 2
+    return shrunk(grown(np.pad(mask, side), diameter), diameter)[side:-side, side:-side]
 
 
 def within(mask: Array, distance: float) -> Array:
@@ -41,6 +51,8 @@ def wider_than(mask: Array, diameter: float) -> Array:
 
 
 def without_specks(mask: Array, area: float) -> Array:
+    if cv2.countNonZero(mask) <= area:
+        return np.zeros_like(mask)
     _, labels, stats, _ = cv2.connectedComponentsWithStats(mask)
     return np.asarray(mask_of(stats[:, cv2.CC_STAT_AREA] > area)[cast(Array, labels)] & mask)
 
@@ -54,3 +66,11 @@ def parts_where(mask: Array, values: Array, above: float) -> Array:
     return np.asarray(
         mask_of(sums > above * np.bincount(owners, minlength=count))[cast(Array, labels)]
     )
+
+
+def filled(mask: Array, area: float) -> Array:
+    """Without holes up to `area`. A gap at the picture's edge may go on, so it must be smaller."""
+    _, labels, stats, _ = cv2.connectedComponentsWithStats(~mask, connectivity=4)
+    limits = np.full(len(stats), area)
+    limits[np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]])] = area / 4
+    return np.asarray(mask_of(stats[:, cv2.CC_STAT_AREA] <= limits)[cast(Array, labels)] | mask)

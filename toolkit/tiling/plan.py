@@ -14,9 +14,10 @@ from formats.tensors import Array
 from toolkit.slides.scale import TOLERANCE
 from toolkit.slides.slide import Level, Slide
 from toolkit.tiling import grid, regions
+from toolkit.tiling.closeup import CloseUp
 from toolkit.tiling.overview import Overview
 from toolkit.tiling.request import Request, opened, slide_scale
-from toolkit.tiling.tissue import find_tissue, is_fluorescence
+from toolkit.tiling.tissue import Detection, find_tissue, is_fluorescence
 
 MAX_GRID = 20_000_000
 MOST_IGNORED = 0.25  # of a tile, whatever --min-tissue is
@@ -103,10 +104,18 @@ def _tissue(
         drawn, ignored = regions.rasterise(request.regions, view, (slide.bounds.x, slide.bounds.y))
         if drawn is not None:
             return drawn & ~ignored, ignored, {"tissue_source": "regions"}
-    found = find_tissue(view.pixels, mpp * view.level.downsample)
-    details: Details = {"tissue_source": "regions" if request.regions else "detected"}
+    found = detect(slide, view, mpp)
+    details: Details = {
+        "tissue_source": "regions" if request.regions else "detected",
+        "left_out_mm2": round(found.left_out_mm2, 3),
+        "left_out_share": round(found.left_out_share, 4),
+    }
     # Tiles over unreadable parts are attempted, so that they are counted when they fail.
-    return (found | view.damaged) & ~ignored, ignored, details
+    return (found.tissue | view.damaged) & ~ignored, ignored, details
+
+
+def detect(slide: Slide, view: Overview, mpp: float) -> Detection:
+    return find_tissue(view.pixels, mpp * view.level.downsample, CloseUp(slide, view, mpp))
 
 
 def overlay(pixels: Array, mask: Array) -> bytes:

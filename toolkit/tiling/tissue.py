@@ -1,91 +1,145 @@
 """Telling tissue from glass and marks, on a low-power picture.
 
-The paper's median blur, threshold and closing, with three changes. The threshold is fixed and
-relative to the slide's own glass, as Otsu's splits a picture that is all tissue. Fine texture
-lowers it, for fat and faint stains. Ink is taken out by its colour and its shape.
+Tissue is whatever differs from the slide's own glass in texture or density, in any hue. Only pen
+and narrow grey lines are taken out. Where that leaves doubt, a look at higher power can add
+tissue. It never removes any: to lose tissue is far worse than to embed some glass.
 """
+
+from dataclasses import dataclass, replace
+from typing import cast
 
 import cv2
 import numpy as np
 
 from formats.tensors import Array
-from toolkit.tiling.ink import find_ink
+from toolkit.tiling.closeup import CROWDED, CloseUp
+from toolkit.tiling.evidence import WINDOW, Evidence, darkest_and_brightest, measure
 from toolkit.tiling.masks import (
     closed,
-    disc,
+    filled,
     grown,
     mask_of,
+    opened,
     parts_where,
-    wider_than,
+    shrunk,
     without_specks,
 )
-from toolkit.tiling.overview import MPP
 
-STAINED, TINTED = 14, 4  # the gap between colour channels, of 255
-GRAINY = 1.5  # departure from the local median, in grey levels
 UNSCANNED = 3  # no scanned pixel is this dark in every channel
-CLOSING_UM, SPECK_UM, HOLE_UM, FAINT_WIDTH_UM = 150, 120, 350, 500
+CLOSING_UM, SPECK_UM, HOLE_UM, LINE_UM, PEN_MARGIN_UM = 150, 120, 600, 450, 800  # diameters
+MOST_CLOSE_UPS = 6  # regions
+
+
+@dataclass(frozen=True)
+class Detection:
+    """Left out is what differs from glass and was not kept, pen and dirt included."""
+
+    tissue: Array
+    left_out_mm2: float
+    left_out_share: float  # of all that is not glass
 
 
 def is_fluorescence(pixels: Array) -> bool:
     """Most of what was scanned is dark. Pure black and pure white may be mere filling."""
-    sample = pixels[::4, ::4].reshape(-1, 3)
-    darkest, brightest = sample.min(1), sample.max(1)
+    darkest, brightest = darkest_and_brightest(np.ascontiguousarray(pixels[::4, ::4]))
     scanned = darkest[(brightest > UNSCANNED) & (darkest < 250)]
     mostly_white = (darkest >= 250).sum() > 4 * len(scanned)
     return bool(len(scanned) and not mostly_white and np.percentile(scanned, 75) < 30)
 
 
-def find_tissue(pixels: Array, mpp: float) -> Array:
-    """A boolean mask of the tissue in an RGB picture with `mpp` microns per pixel."""
-    height, width = pixels.shape[:2]
+def find_tissue(pixels: Array, mpp: float, close_up: CloseUp | None = None) -> Detection:
+    """The tissue in an RGB picture with `mpp` microns per pixel, as a boolean mask."""
     black = cv2.inRange(pixels, (0,) * 3, (UNSCANNED,) * 3)
     unscanned = grown(cv2.morphologyEx(black, cv2.MORPH_OPEN, np.ones((3, 3), np.uint8)), 3)
-    zoom = min(mpp / MPP, 1)
-    size = max(round(width * zoom), 1), max(round(height * zoom), 1)
-    picture = cv2.max(pixels, cv2.merge([unscanned] * 3))
-    picture, mpp = cv2.resize(picture, size, interpolation=cv2.INTER_AREA), mpp / zoom
+    if unscanned.any():
+        pixels = cv2.max(pixels, cv2.merge([unscanned] * 3))
+    seen = measure(pixels, mpp)
+    close_up = close_up if close_up and close_up.available else None
+    # Some stains have a pen's colour. Before most of a slide goes as ink, look at it.
+    mostly_ink = np.count_nonzero(seen.ink) > np.count_nonzero(seen.dense & ~seen.ink)
+    if close_up and mostly_ink and close_up.shows_cells(seen.ink, CROWDED):
+        seen = replace(seen, ink=np.zeros_like(seen.ink))
+    tissue, doubtful = _structured(seen)
+    if not seen.glass.in_sight:
+        tissue |= seen.dense | seen.textured
+    pools, shadows = _smooth(seen, tissue)
+    tissue |= pools
+    differing = seen.stained | seen.dark | doubtful & seen.textured | shadows & seen.tinted
+    if close_up:
+        tissue |= _confirmed(seen, tissue, doubtful | shadows & ~seen.by_coverslip_edge, close_up)
 
-    grey = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY)
-    grain = cv2.absdiff(grey, cv2.medianBlur(grey, 3))
-    picture = cv2.transform(picture, np.diag(255 / _glass_colour(picture, grey)))
-    blurred = cv2.medianBlur(picture, 3)
-    chroma = _chroma(blurred)
-    stained = mask_of(chroma > STAINED)
-    ink = find_ink(blurred, grain, stained, mpp)
-
-    # Fat and faint stains are wide, grainy and a little tinted. Coverslip lines are narrow,
-    # scanner edges are smooth, and both are grey.
-    window = (max(round(2 * CLOSING_UM / mpp) | 1, 3),) * 2
-    grainy = mask_of(cv2.blur(mask_of(grain > GRAINY), window) > 255 * 0.2)
-    tinted = mask_of(cv2.blur(_chroma(picture), window) >= TINTED)
-    faint = closed(grainy & tinted, CLOSING_UM / mpp)
-    # The window reached onto the glass. Near the picture's edge, a pixel's own tint decides.
-    reach = disc(0.8 * window[0])
-    inner = cv2.erode(faint, reach, borderValue=(0,))
-    faint = inner | (cv2.erode(faint, reach) & mask_of(chroma >= TINTED))
-    solid = closed((stained | faint) & ~ink, CLOSING_UM / mpp)
-    wide = parts_where(wider_than(solid, FAINT_WIDTH_UM / mpp), stained, 255 * 0.01)
-
-    def area(microns: float) -> float:
-        return min((microns / mpp) ** 2, grey.size / 16)
-
-    tissue = closed(without_specks((stained & ~ink) | wide, area(SPECK_UM)), CLOSING_UM / mpp)
-    tissue = ~without_specks(~tissue | ink, area(HOLE_UM))
-    tissue = cv2.resize(tissue, (width, height), interpolation=cv2.INTER_LINEAR)
-    return np.asarray((tissue > 127) & (unscanned == 0))
+    tissue = closed(tissue, seen.pixels(CLOSING_UM)) & ~seen.ink
+    tissue = filled(tissue, seen.pixels(HOLE_UM) ** 2)
+    left_out = int(np.count_nonzero(differing & ~tissue))
+    share = left_out / max(left_out + cv2.countNonZero(tissue), 1)
+    # A pixel of the rim that is less than half as dense as its neighbour is mostly glass.
+    paler = mask_of((seen.density < grown(seen.density, 3) // 2) & (grown(seen.dark, 3) > 0))
+    tissue &= shrunk(tissue, 3) | ~paler
+    tissue = cv2.resize(tissue, pixels.shape[1::-1], interpolation=cv2.INTER_LINEAR)
+    return Detection(
+        cv2.subtract(tissue, unscanned) > 127, left_out * (seen.mpp / 1000) ** 2, share
+    )
 
 
-def _chroma(picture: Array) -> Array:
-    red, green, blue = cv2.split(picture)
-    return np.asarray(cv2.max(cv2.max(red, green), blue) - cv2.min(cv2.min(red, green), blue))
+def _structured(seen: Evidence) -> tuple[Array, Array]:
+    """Stained or textured tissue, and the wide regions whose texture is too slight to be sure."""
+    # Beside a pen stroke or a coverslip's edge, texture proves nothing.
+    strokes = without_specks(seen.ink, seen.pixels(PEN_MARGIN_UM) ** 2)
+    by_pen = grown(strokes, seen.pixels(PEN_MARGIN_UM)) | seen.ink
+    by_edge = seen.by_coverslip_edge
+    solid = opened(seen.dark & seen.coarse & ~by_pen & ~by_edge, seen.pixels(LINE_UM) / 2)
+    plain = without_specks(seen.stained & ~seen.ink, seen.pixels(SPECK_UM) ** 2) | solid
+    textured = seen.textured & ~by_pen & (~by_edge | seen.tinted)
+    # Scratches and hairs have some texture too, but are narrow.
+    wide = opened(closed(textured | plain, seen.pixels(CLOSING_UM)), seen.pixels(LINE_UM))
+    clear_of_edges = wide & ~parts_where(wide, grown(by_edge, 5), 0)
+    # A region is tissue if a fiftieth of it is plainly so, a fifth is tinted, or half is coarse.
+    sure = parts_where(wide, np.maximum(plain, (seen.tinted & seen.dense) // 10), 255 / 50)
+    sure |= parts_where(clear_of_edges, seen.coarse, 255 / 2)
+    sure = filled(sure, seen.pixels(HOLE_UM) ** 2)
+    # The window of the texture reaches onto the glass, so at the rim each pixel's density decides.
+    trimmed = shrunk(sure, WINDOW + 1) | sure & seen.dense
+    hinted = opened(seen.faint & ~by_pen & ~by_edge & ~sure, seen.pixels(LINE_UM))
+    return plain | trimmed, hinted | clear_of_edges & ~sure
 
 
-def _glass_colour(picture: Array, grey: Array) -> Array:
-    """The median of what is bright, flat and nearly grey. White where there is too little."""
-    flat = cv2.morphologyEx(grey, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8)) < 8
-    glass = flat & (grey > 170) & (grey < 254) & (_chroma(picture) < 22)
-    if glass.mean() < 0.02:
-        return np.full(3, 255.0)
-    step = max(int(glass.sum() ** 0.5) // 100, 1)
-    return np.asarray(np.median(picture[::step, ::step][glass[::step, ::step]], axis=0))
+def _smooth(seen: Evidence, tissue: Array) -> tuple[Array, Array]:
+    """Smooth regions that are denser than glass: those like mucin, and those like shadows.
+
+    Mucin and colloid show two of three signs: a tint, tissue next to them, and a border of their
+    own, where uneven light and air under a coverslip run on to the edge of the scan.
+    """
+    rest = closed(seen.dense | seen.tinted, 3) & ~tissue & ~seen.ink
+    smooth = opened(rest, seen.pixels(LINE_UM) / 2)
+    if not smooth.any():
+        return smooth, smooth
+    count, labels = cv2.connectedComponents(smooth)
+    rim = smooth & ~shrunk(smooth, 3)
+    outside = np.pad(seen.glass.filling, 1, constant_values=255)
+    edge = grown(outside, 7)[1:-1, 1:-1]
+
+    def area(mask: Array) -> Array:
+        return np.bincount(labels[mask > 0], minlength=count)
+
+    signs = [
+        area(smooth & seen.tinted) > area(smooth) / 2,
+        area(rim & grown(tissue, 5)) > area(rim) / 4,
+        area(smooth & edge) == 0,
+    ]
+    pools = mask_of(np.sum(signs, axis=0) >= 2)[cast(Array, labels)] & smooth
+    return pools, smooth & ~pools
+
+
+def _confirmed(seen: Evidence, tissue: Array, doubtful: Array, close_up: CloseUp) -> Array:
+    """The doubtful regions that show cells at higher power."""
+    if seen.glass.is_doubtful or not tissue.any():
+        scanned = ~seen.glass.filling & ~seen.ink
+        supposed_glass = scanned & ~tissue & ~doubtful
+        if supposed_glass.any() and close_up.shows_cells(supposed_glass):
+            return np.asarray(scanned)
+    _, labels, stats, _ = cv2.connectedComponentsWithStats(doubtful)
+    confirmed = np.zeros_like(doubtful)
+    for number in 1 + np.argsort(-stats[1:, cv2.CC_STAT_AREA], kind="stable")[:MOST_CLOSE_UPS]:
+        if close_up.shows_cells(region := mask_of(labels == number)):
+            confirmed |= region
+    return confirmed
