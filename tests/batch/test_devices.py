@@ -8,6 +8,7 @@ import torch
 from formats.errors import Refused
 from toolkit.batch import devices
 from toolkit.batch.devices import choose_device, choose_devices, torch_flags
+from toolkit.batch.visibility import gpu_environment
 
 CPU, FIRST, SECOND = torch.device("cpu"), torch.device("cuda", 0), torch.device("cuda", 1)
 OLD_DRIVER = RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
@@ -61,6 +62,23 @@ def test_no_card_is_started_that_will_not_be_used(cards):
     assert choose_devices("cpu") == [CPU] and not started
     assert choose_devices("cuda:1") == started == [SECOND]
     assert choose_device("auto") == FIRST and started == [SECOND, FIRST]
+
+
+@pytest.mark.parametrize(
+    ("device", "ours", "theirs"),
+    [
+        ("cpu", None, ""),
+        ("cuda:1", None, "1"),
+        ("cuda:1", "4,GPU-ab", "GPU-ab"),
+        ("cuda:2", "4,5", ""),
+        ("auto", "4,5", None),
+    ],
+)
+def test_a_worker_sees_only_the_chosen_gpu(monkeypatch, device, ours, theirs):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if ours:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ours)
+    assert gpu_environment(device).get("CUDA_VISIBLE_DEVICES") == theirs
 
 
 def flags():
