@@ -1,4 +1,5 @@
 import copy
+from contextlib import suppress
 from dataclasses import replace
 from typing import get_args
 
@@ -214,6 +215,24 @@ def test_full_resumes_in_any_memory_layout(tmp_path, monkeypatch, backbone, layo
 def test_the_gradient_on_cuda_agrees_with_the_cpu(precision):
     fast, plain = gradients(small("resnet18", 64), precision, device=torch.device("cuda", 0))
     assert torch.cosine_similarity(fast[1], plain[1], 0) > 0.9
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_fp32_has_no_tf32_and_the_callers_flags_come_back(monkeypatch, backbone, fails):
+    cudnn, seen = torch.backends.cudnn, []
+
+    def warm_up(_):
+        seen.append((cudnn.conv.fp32_precision, cudnn.benchmark))
+        if fails:
+            raise KeyboardInterrupt
+        return 1
+
+    assert cudnn.conv.fp32_precision == "tf32"  # torch's default
+    monkeypatch.setattr(Backbone, "_warm_up", warm_up)
+    with suppress(KeyboardInterrupt), Backbone(load_encoder(backbone), CPU, "fp32"):
+        assert cudnn.conv.fp32_precision == "ieee"
+    assert seen == [("ieee", True)]
+    assert (cudnn.conv.fp32_precision, cudnn.benchmark) == ("tf32", False)
 
 
 def test_importance_sampled_backpropagation_is_unbiased(monkeypatch, backbone):

@@ -4,6 +4,7 @@ import copy
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Self, TypeVar
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from formats.recipe import Precision
 from formats.tensors import Array
 from toolkit.batch.cpus import cpu_count
-from toolkit.batch.memory import keep_freed_memory
+from toolkit.batch.devices import torch_flags, torch_threads
 from toolkit.embedding.encoder import Encoder, Normalise
 from toolkit.embedding.engine import single_threaded_pool
 from toolkit.embedding.frozen import DTYPES, cast_weights
@@ -40,7 +41,6 @@ class Backbone:
     def __init__(
         self, encoder: Encoder, device: torch.device, precision: Precision, *, tuned: bool = False
     ) -> None:
-        keep_freed_memory()
         self.encoder, self.device = encoder, device
         self.precision = _fastest_precision(device) if precision == "auto" else precision
         self.dtype, self._exact = DTYPES[self.precision], precision == "fp32"
@@ -64,18 +64,20 @@ class Backbone:
         self._threads = single_threaded_pool(self._cores)
 
     def __enter__(self) -> Self:
-        self._saved = torch.get_num_threads(), torch.backends.cudnn.benchmark
-        torch.backends.cudnn.benchmark = True
-        torch.set_num_threads(1)
-        self.module.eval()
-        dim = try_kernels(self._warm_up) if self._fused else self._warm_up()
-        if dim is None:
-            self._fused, self.module = None, cast_weights(self.module, self.device, self.dtype)
-            dim = self._warm_up()
-        self.dim: int = dim
-        if not self._one_per_core:
-            list(self._threads.map(lambda _: torch.get_num_threads(), range(self._cores)))
-            torch.set_num_threads(self._cores)
+        with ExitStack() as stack:
+            stack.enter_context(torch_flags(benchmark=True))
+            stack.enter_context(torch_threads(1))
+            stack.callback(self._threads.shutdown, cancel_futures=True)
+            self.module.eval()
+            dim = try_kernels(self._warm_up) if self._fused else self._warm_up()
+            if dim is None:
+                self._fused, self.module = None, cast_weights(self.module, self.device, self.dtype)
+                dim = self._warm_up()
+            self.dim: int = dim
+            if not self._one_per_core:
+                list(self._threads.map(lambda _: torch.get_num_threads(), range(self._cores)))
+                torch.set_num_threads(self._cores)
+            self._restore = stack.pop_all()
         return self
 
     def _warm_up(self) -> int:
@@ -89,9 +91,7 @@ class Backbone:
         return features.shape[1]
 
     def __exit__(self, *_: object) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        threads, torch.backends.cudnn.benchmark = self._saved
-        torch.set_num_threads(threads)
+        self._restore.close()
 
     def __call__(self, images: Tensor, pattern: Tensor | None = None) -> Tensor:
         """Features of `images + pattern`."""
