@@ -224,6 +224,20 @@ def test_tiles_are_labelled_by_annotations_or_tables(tmp_path, plan, tiled):
     assert len({(by_slide.slide(at), part) for at, part in enumerate(by_slide.parts)}) == 4
 
 
+def test_a_label_map_must_name_annotated_classes(tmp_path, plan, tiled):
+    for number, name in enumerate(["Tumor", "Tumor", "Tumor", "DCIS"]):
+        (tmp_path / f"s{number}.geojson").write_text(json.dumps([box(name, 0, 560)]))
+
+    def classes(label_map):
+        given = {"annotations": tmp_path, "background": "Normal"}
+        options = LabelOptions(label_map=label_map)
+        return plan(tiled / "tiles", label_options=options, **given).task.classes
+
+    assert classes({"DCIS": "Tumor"}) == classes({"DCIS": ""}) == ("Normal", "Tumor")
+    with pytest.raises(Refused, match=r"names the class 'Tumour'.*Did you mean 'Tumor'"):
+        classes({"Tumour": "DCIS"})
+
+
 def test_unusable_input_is_refused_with_its_cause(tmp_path, plan, tiled, colours):
     save(tmp_path / "flat/a.png", RED)
     save(tmp_path / "one/red/a.png", RED)

@@ -28,10 +28,7 @@ def annotate(
     x, y = (float(slide.details.get(f"bounds_{axis}", 0)) for axis in "xy")
     size = [int(float(slide.details[side]) / cell) + SAMPLES for side in ("height", "width")]
     canvas, classes = np.zeros(size, np.int32), [background]
-    try:
-        shapes = [shape for shape in read_shapes(path, (x, y)) if shape.role != "frame"]
-    except SlideError as error:
-        raise Refused(str(error)) from error
+    shapes = [shape for shape in _read(path, (x, y)) if shape.role != "frame"]
     for shape in sorted(shapes, key=_area, reverse=True):
         name = "" if shape.role == "ignore" else names.get(shape.name, shape.name)
         classes += [] if name in classes[1:] else [name]
@@ -46,6 +43,17 @@ def annotate(
         is_clear = counts[most] > MIN_COVER * SAMPLES**2 if most else len(counts) == 1
         labels.append(classes[most] if is_clear else None)
     return labels
+
+
+def annotated_classes(path: Path) -> set[str]:
+    return {shape.name for shape in _read(path, (0, 0)) if shape.role == "class"} - {""}
+
+
+def _read(path: Path, bounds_corner: tuple[float, float]) -> list[Shape]:
+    try:
+        return read_shapes(path, bounds_corner)
+    except SlideError as error:
+        raise Refused(str(error)) from error
 
 
 def _area(shape: Shape) -> float:

@@ -2,7 +2,6 @@
 
 import logging
 import tarfile
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,14 +12,15 @@ from formats.dataset import Dataset, slide_folder
 from formats.errors import Refused, SlideError, listed
 from formats.records import Record, Tile
 from formats.tensors import Array
+from toolkit.cohort.classes import class_renames
 from toolkit.cohort.samples import Sample
 from toolkit.models.movl.data import tables
 from toolkit.models.movl.data.images import Images
 from toolkit.models.movl.data.pixels import decode
 from toolkit.models.movl.seen import overview_fingerprint
 from toolkit.tables.labels import LabelRow
-from toolkit.tables.options import LabelOptions, TableSource, parse_pairs
-from toolkit.tiling.annotations import annotate
+from toolkit.tables.options import LabelOptions, Renames, TableSource
+from toolkit.tiling.annotations import annotate, annotated_classes
 from toolkit.tiling.regions import find_regions
 
 log = logging.getLogger(__name__)
@@ -61,8 +61,7 @@ def open_tiles(
 
     classes: list[str | None] = [None] * len(ids)
     if annotations is not None:
-        renames = parse_pairs(options.label_map, "--label-map", "OLD=NEW")
-        classes = _annotated(records, by_slide, annotations, renames, background)
+        classes = _annotated(records, by_slide, annotations, options.label_map, background)
     matches = None
     if labels is not None:
         table = tables.read_image_table(labels, options)
@@ -109,7 +108,7 @@ def _annotated(
     records: list[Record],
     tiles: dict[str, list[_Stored]],
     folder: Path,
-    renames: Mapping[str, str],
+    label_map: Renames,
     background: str | None,
 ) -> list[str | None]:
     """Each tile's class. Classes that are renamed to one cover a tile together."""
@@ -120,6 +119,8 @@ def _annotated(
         raise Refused(f"{folder} annotates none of the slides. Name files like {names[0]}.geojson.")
     if bare:
         log.warning(f"{len(bare)} slides have no file in {folder}: {listed(bare)}")
+    drawn = (annotated_classes(files[name]) for name in names if name in files)
+    renames = class_renames(label_map, set().union(*drawn)) if label_map else {}
     classes: list[str | None] = []
     for record in records:
         corners = np.array([(tile.x, tile.y) for tile in tiles[record.slide_id]])
