@@ -1,31 +1,39 @@
 """Reading a dataset folder. The records are the truth; the manifest is made from them."""
 
 import contextlib
+import itertools
 import os
 import urllib.parse
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from formats import tensors
 from formats.bag import Bag
+from formats.commands import remove_command, step_command
 from formats.errors import Refused, SlideError, require_exists
 from formats.files import digest, parse_json, sha256
 from formats.records import (
+    KEY_DIGITS,
     File,
     Header,
     Kind,
     Outdated,
     Record,
+    Removal,
     Roster,
     Upstream,
+    id_hash,
     signature,
     slide_key,
 )
 from formats.shards import Tiles, read_shard
 from formats.tensors import Tensors
+
+T = TypeVar("T")
 
 HEADER = "dataset.json"
 MANIFEST = "manifest.parquet"
@@ -33,7 +41,7 @@ DATA_FILES = {"features": "features.safetensors", "bags": "bag.safetensors"}
 OVERLAY = "overlay.jpg"
 ASSIGNMENTS = "assignments.safetensors"
 GUIDE = "guide.safetensors"
-_MADE_BY = {"tiles": "tile", "features": "embed", "bags": "cluster"}
+_INPUT_AWAY = (OSError, Refused)  # a dataset is usable without its input
 
 
 def is_dataset(path: Path) -> bool:
@@ -58,6 +66,41 @@ def why_outdated(note: Outdated) -> str:
     return f"Its input has changed, so its earlier result is kept but not used. {cause}"
 
 
+class Removed:
+    """What has been taken out of a dataset. A removal counts from when its file is written."""
+
+    def __init__(self, dataset: Path) -> None:
+        self.removals = _documents(dataset / "removed", Removal, "removal")
+        self._slides = {s: path for path, each in self.removals.items() for s in each.slides}
+        self._patients = {p: path for path, each in self.removals.items() for p in each.patients}
+        self._key_ends = {slide[:KEY_DIGITS] for slide in self._slides}
+
+    def __bool__(self) -> bool:
+        return bool(self.removals)
+
+    def __contains__(self, slide_id: str) -> bool:
+        return bool(self._slides) and id_hash(slide_id) in self._slides
+
+    def covering(self, record: Record) -> Path | None:
+        """The removal that keeps out this slide, or its patient."""
+        if not self:
+            return None
+        by_patient = self._patients.get(id_hash(record.case_id)) if record.case_id else None
+        return self._slides.get(id_hash(record.slide_id), by_patient)
+
+    def owns(self, path: Path) -> bool:
+        """Whether a record, note or slide folder is that of a removed slide."""
+        return bool(self) and path.name.removesuffix(".json")[-KEY_DIGITS:] in self._key_ends
+
+
+def _documents(folder: Path, shape: type[T], kind: str) -> dict[Path, T]:
+    documents = {}
+    for path in sorted(folder.glob("*.json")):
+        with contextlib.suppress(FileNotFoundError):  # another call has dealt with it meanwhile
+            documents[path] = parse_json(path.read_bytes(), shape, kind, path)
+    return documents
+
+
 class Dataset:
     """A tile, feature or bag dataset. Data is checked against its checksum as it is read.
 
@@ -75,11 +118,17 @@ class Dataset:
         self.path, self.kind, self.recipe = path, header.kind, header.recipe
         self._only = None if only is None else set(only)
 
+    @cached_property
+    def removed(self) -> Removed:
+        return Removed(self.path)
+
     def record_paths(self) -> list[Path]:
         if self._only is None:
-            return list((self.path / "records").glob("*.json"))
-        paths = (self.path / "records" / f"{slide_key(name)}.json" for name in self._only)
-        return [path for path in paths if path.exists()]
+            paths = list((self.path / "records").glob("*.json"))
+        else:
+            named = (self.path / "records" / f"{slide_key(name)}.json" for name in self._only)
+            paths = [path for path in named if path.exists()]
+        return [path for path in paths if not self.removed.owns(path)]
 
     @cached_property
     def stored(self) -> dict[str, Record]:
@@ -89,12 +138,8 @@ class Dataset:
 
     def notes(self) -> dict[str, Outdated]:
         """Every note in `outdated/`. One applies only to the record with its `source`."""
-        notes = {}
-        for path in (self.path / "outdated").glob("*.json"):
-            with contextlib.suppress(FileNotFoundError):  # its slide was finished meanwhile
-                note = parse_json(path.read_bytes(), Outdated, "outdated", path)
-                notes[note.slide_id] = note
-        return notes
+        notes = _documents(self.path / "outdated", Outdated, "outdated")
+        return {note.slide_id: note for note in notes.values()}
 
     @cached_property
     def outdated(self) -> dict[str, Outdated]:
@@ -116,15 +161,11 @@ class Dataset:
         }
 
     def rosters(self) -> dict[Path, Roster]:
-        rosters = {}
-        for path in sorted((self.path / "rosters").glob("*.json")):
-            with contextlib.suppress(FileNotFoundError):  # a later call has replaced it
-                rosters[path] = parse_json(path.read_bytes(), Roster, "roster", path)
-        return rosters
+        return _documents(self.path / "rosters", Roster, "roster")
 
     def is_owed(self, slide_id: str) -> bool:
         """Whether a slide has yet to be tried on its present input."""
-        if self._only is not None and slide_id not in self._only:
+        if slide_id in self.removed or (self._only is not None and slide_id not in self._only):
             return False
         if note := self.outdated.get(slide_id):
             return note.failure is None
@@ -142,32 +183,64 @@ class Dataset:
                     f"{len(slides)} slides, such as {slides[0]}, are {state} shard {names}. "
                     f"Run that step again to finish, or delete {path} to go on without them."
                 )
-        if not rosters and not self.stored:
+        if not rosters and not self.stored and not self.removed:
             reasons.append("It has no slide yet. Run the step that started it again.")
         if behind := self.behind_input:
-            slide, changed = min(behind.items())
+            slide, chain = min(behind.items(), key=lambda item: item[0])
+            steps = [
+                step_command(source.path, made.path, made.recipe, guide=made.path / GUIDE)
+                for source, made in itertools.pairwise(chain)
+            ]
             reasons.append(
-                f"{len(behind)} slides, such as {slide}, have changed in {changed} since they were "
-                f"made. Run the steps after `toolkit {_MADE_BY[Dataset(changed).kind]}` again."
+                f"{len(behind)} slides, such as {slide}, have changed in {chain[0].path} since "
+                f"they were made. Run {', then '.join(steps)}."
             )
+        if lost := self.lost_from_input():
+            reasons.append(lost)
         return reasons
 
     @cached_property
-    def behind_input(self) -> dict[str, Path]:
-        """The slides that have changed in an earlier step's dataset, if that is still at hand."""
+    def inputs(self) -> list["Dataset"]:
+        """The datasets that this one was made from, as far as they are still at hand."""
+        found = []
+        for upstream in dict.fromkeys(roster.upstream for roster in self.rosters().values()):
+            with contextlib.suppress(*_INPUT_AWAY):
+                if source := self._input(upstream):
+                    found.append(source)
+        return found
+
+    @cached_property
+    def behind_input(self) -> dict[str, list["Dataset"]]:
+        """The slides that have changed in an earlier dataset, with each from there to this one."""
         results = {name: r for name, r in self.records.items() if r.status != "failed"}
         changed, confirmed = {}, set()
-        for upstream in {roster.upstream for roster in self.rosters().values()}:
-            with contextlib.suppress(OSError, Refused):  # a dataset is usable without its input
-                if source := self._input(upstream):
-                    for name in results.keys() & source.records.keys():
-                        if signature(source.records[name]) != results[name].source:
-                            changed[name] = source.path
-                        elif name in source.behind_input:
-                            changed[name] = source.behind_input[name]
-                        else:
-                            confirmed.add(name)
-        return {name: path for name, path in changed.items() if name not in confirmed}
+        for source in self.inputs:
+            with contextlib.suppress(*_INPUT_AWAY):
+                for name in results.keys() & source.records.keys():
+                    if signature(source.records[name]) != results[name].source:
+                        changed[name] = [source, self]
+                    elif name in source.behind_input:
+                        changed[name] = [*source.behind_input[name], self]
+                    else:
+                        confirmed.add(name)
+        return {name: chain for name, chain in changed.items() if name not in confirmed}
+
+    def lost_from_input(self) -> str | None:
+        """A sentence on the slides that were removed from an earlier dataset, and are here."""
+        for chain in self._lineages():
+            with contextlib.suppress(*_INPUT_AWAY):
+                if chain[0].removed and (lost := [n for n in self.stored if n in chain[0].removed]):
+                    return (
+                        f"{len(lost)} slides, such as {lost[0]}, were removed from {chain[0].path} "
+                        f"and are still in {self.path}. Run "
+                        f"{remove_command((later.path for later in chain[1:]), lost)}."
+                    )
+        return None
+
+    def _lineages(self) -> Iterator[list["Dataset"]]:
+        for source in self.inputs:
+            yield [source, self]
+            yield from ([*chain, self] for chain in source._lineages())
 
     def _input(self, upstream: Upstream | None) -> "Dataset | None":
         if upstream is None or upstream.location != location(self.path):

@@ -1,9 +1,11 @@
 """Whole files or none: atomic writes, checksums, and JSON documents."""
 
+import contextlib
+import functools
 import hashlib
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,15 +16,17 @@ from formats.version import check_tag
 
 T = TypeVar("T")
 
+_ABANDONED_SECONDS = 6 * 3600
+
 
 class _Tagged(msgspec.Struct):
     format: str = ""
 
 
-@contextmanager
+@contextlib.contextmanager
 def atomic(path: Path, *, sync: bool = True) -> Iterator[Path]:
     """Yield a temporary path that becomes `path` if the block succeeds."""
-    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    temporary = path.with_name(f".{_machine()}-{os.urandom(8).hex()}.tmp")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         yield temporary
@@ -31,6 +35,28 @@ def atomic(path: Path, *, sync: bool = True) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete the temporary files of writers that died. The caller holds the folder's lock.
+
+    A lock may hold on one machine only, as on Lustre with `localflock`. So another machine's file
+    goes only when it is old.
+    """
+    for path in folder.glob(".*.tmp"):
+        with contextlib.suppress(FileNotFoundError):
+            own = path.name.startswith(f".{_machine()}-")
+            if own or time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
+
+
+@functools.cache
+def _machine() -> str:
+    """The same in all containers that share a kernel, and so its locks."""
+    try:
+        return digest(Path("/proc/sys/kernel/random/boot_id").read_text())
+    except OSError:
+        return digest(os.uname().nodename)
 
 
 def flush_to_disk(path: Path) -> None:

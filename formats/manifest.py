@@ -42,8 +42,8 @@ def _noted(record: Record, note: Outdated | None) -> Record:
 
 def rebuild(path: Path) -> None:
     """Write the manifest until it stands: another process may add a record meanwhile."""
-    dataset, written = Dataset(path), None
-    while (found := (_current_records(dataset), dataset.notes())) != written:
+    written = None
+    while (found := (_current_records(dataset := Dataset(path)), dataset.notes())) != written:
         records, notes = written = found
         table = tabulate(dataset.kind, records.values(), notes)
         with atomic(path / MANIFEST) as temporary:

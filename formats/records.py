@@ -4,7 +4,7 @@ import hashlib
 import re
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
 from formats.files import digest
@@ -22,6 +22,8 @@ Count = Annotated[int, Meta(ge=0, lt=2**53)]
 MADE_WITH = ("device", "precision", "reader", "toolkit_version")
 # Begins the name of a detail that holds an outcome or a covariate from a pack.
 VALUE = "value:"
+# A slide's key ends in this many digits of its id's hash.
+KEY_DIGITS = 12
 
 
 class Header(Struct, frozen=True, kw_only=True):
@@ -40,6 +42,13 @@ class File(Struct, frozen=True, kw_only=True):
     sha256: Checksum
 
 
+class Origin(Struct, frozen=True, kw_only=True):
+    """Digests of where a slide's input was found, and of a sample of its bytes."""
+
+    place: str
+    content: str
+
+
 class Record(Struct, frozen=True, kw_only=True):
     """`records/<key>.json`: the outcome for one slide, written after its files."""
 
@@ -54,6 +63,13 @@ class Record(Struct, frozen=True, kw_only=True):
     label: Name | None = None
     case_id: Name | None = None
     site: Name | None = None
+    origin: Origin | UnsetType = UNSET
+
+    def found_at(self, origin: Origin | None) -> "Record":
+        """Only a record with an origin is of version 1.1, so that others keep their signatures."""
+        if origin is None:
+            return replace(self, origin=UNSET)
+        return replace(self, format="protobag-record/1.1", origin=origin)
 
     @property
     def values(self) -> dict[str, str]:
@@ -96,6 +112,18 @@ class Outdated(Struct, frozen=True, kw_only=True):
     failure: str | None = None
 
 
+class Removal(Struct, frozen=True, kw_only=True):
+    """`removed/<name>.json`: slides and patients that are no part of the dataset, by `id_hash`.
+
+    One that is not `lasting` is deleted once its slides' files are, and they may then return.
+    """
+
+    format: str = tag("removal")
+    slides: list[Checksum]
+    patients: list[Checksum] = []
+    lasting: bool = True
+
+
 class Tile(Struct, frozen=True, kw_only=True):
     """`<key>.json` in a shard. `x`, `y` and `extent` are in level-0 pixels."""
 
@@ -108,10 +136,14 @@ class Tile(Struct, frozen=True, kw_only=True):
 
 def signature(record: Record) -> str:
     """The `source` of whatever a later step makes from this record."""
-    return digest(replace(record, source=""))
+    return digest(replace(record, source="", origin=UNSET))
+
+
+def id_hash(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()
 
 
 def slide_key(slide_id: str) -> str:
     """A unique name without dots, safe on any file system and as a WebDataset key."""
     readable = re.sub(r"[^A-Za-z0-9_-]", "_", slide_id)[:48]
-    return f"{readable}-{hashlib.sha256(slide_id.encode()).hexdigest()[:12]}"
+    return f"{readable}-{id_hash(slide_id)[:KEY_DIGITS]}"

@@ -6,7 +6,6 @@ outdated before any work starts, so that it cannot pass as current whatever happ
 
 import contextlib
 import os
-import shutil
 import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -21,13 +20,31 @@ from formats.dataset import (
     is_dataset,
     location,
     read_record,
-    slide_folder,
 )
 from formats.errors import Refused
-from formats.files import digest, flush_to_disk, parse_json, sha256, write_bytes, write_json
+from formats.files import (
+    digest,
+    flush_to_disk,
+    parse_json,
+    remove_leftovers,
+    sha256,
+    write_bytes,
+    write_json,
+)
 from formats.locks import locked_byte, open_lock
 from formats.recipe import Recipe, changed_settings, validate
-from formats.records import File, Header, Kind, Outdated, Record, Roster, Upstream, slide_key
+from formats.records import (
+    KEY_DIGITS,
+    File,
+    Header,
+    Kind,
+    Origin,
+    Outdated,
+    Record,
+    Roster,
+    Upstream,
+    slide_key,
+)
 from formats.run import RUN
 from formats.tensors import Array
 
@@ -40,9 +57,9 @@ class SlideWriter:
 
     def __init__(self, dataset: Path, slide_id: str) -> None:
         key = slide_key(slide_id)
-        self._dataset, self._key, self._slide_id = dataset, key, slide_id
+        self.dataset, self._key, self.slide_id = dataset, key, slide_id
         self.folder = self._home = dataset.joinpath("slides", key)
-        self._record_path = dataset.joinpath("records", f"{key}.json")
+        self.record_path = dataset.joinpath("records", f"{key}.json")
         self._files: dict[str, File] = {}
 
     @property
@@ -51,12 +68,12 @@ class SlideWriter:
 
     @property
     def _note_path(self) -> Path:
-        return self._dataset / "outdated" / self._record_path.name
+        return self.dataset / "outdated" / self.record_path.name
 
     def result(self) -> Record | None:
         """The slide's record, unless it is missing, damaged or that of a failure."""
         with contextlib.suppress(FileNotFoundError, Refused):
-            if (record := read_record(self._record_path)).status != "failed":
+            if (record := read_record(self.record_path)).status != "failed":
                 return record
         return None
 
@@ -72,18 +89,23 @@ class SlideWriter:
         return False
 
     def mark_outdated(self, record: Record, failure: str | None = None) -> None:
-        note = Outdated(slide_id=self._slide_id, source=record.source, failure=failure)
+        note = Outdated(slide_id=self.slide_id, source=record.source, failure=failure)
         write_json(self._note_path, note)
 
     def mark_current(self) -> None:
         self._note_path.unlink(missing_ok=True)
+
+    def note_move(self, origin: Origin) -> None:
+        """The same input is now somewhere else."""
+        if (record := self.result()) and record.origin and record.origin.content == origin.content:
+            write_json(self.record_path, record.found_at(origin))
 
     def begin(self) -> None:
         """Where there is a result already, write beside it."""
         if self.result():
             self.folder = self._staging
         else:
-            self._record_path.unlink(missing_ok=True)
+            self.record_path.unlink(missing_ok=True)
 
     def add(self, name: str) -> None:
         """Take in a file that has been written to `folder`."""
@@ -102,16 +124,16 @@ class SlideWriter:
         """Make this the slide's record. A failure leaves an earlier result where it is."""
         kept = {} if record.status == "failed" else self._files
         record = replace(record, files=tuple(kept[name] for name in sorted(kept)))
-        if self.folder == self._home:
+        if record.status == "failed" and (earlier := self.result()):
+            self._clear_staging()
+            if earlier.source != record.source:
+                self.mark_outdated(earlier, record.message)
+        elif self.folder == self._home:
             self._remove_unlisted(record)
-            write_json(self._record_path, record)
-        elif record.status != "failed":
+            write_json(self.record_path, record)
+        else:
             write_json(self._staging / _STAGED_RECORD, record)
             self.finish_replacing()
-        else:
-            shutil.rmtree(self._staging, ignore_errors=True)
-            if (earlier := self.result()) and earlier.source != record.source:
-                self.mark_outdated(earlier, record.message)
         return record
 
     def finish_replacing(self) -> None:
@@ -123,9 +145,19 @@ class SlideWriter:
                 if (self._staging / file.name).exists():
                     (self._staging / file.name).replace(self._home / file.name)
             self._remove_unlisted(record)
-            (self._staging / _STAGED_RECORD).replace(self._record_path)
+            (self._staging / _STAGED_RECORD).replace(self.record_path)
             self.mark_current()
-            shutil.rmtree(self._staging, ignore_errors=True)
+            self._clear_staging()
+
+    def remove_leftovers(self) -> None:
+        for folder in (self._home, self._staging):
+            remove_leftovers(folder)
+
+    def _clear_staging(self) -> None:
+        for path in self._staging.glob("[!.]*"):
+            path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it may hold a twin's temporary file
+            self._staging.rmdir()
 
     def _remove_unlisted(self, record: Record) -> None:
         listed = {file.name for file in record.files}
@@ -169,10 +201,9 @@ class DatasetWriter:
 
         A file system without locks gives no such saving.
         """
-        with locked_byte(self._lock_file, int(slide_key(slide_id)[-12:], 16)) as locked:
+        with locked_byte(self._lock_file, int(slide_key(slide_id)[-KEY_DIGITS:], 16)) as locked:
             if locked:
-                for leftover in (self.path / slide_folder(slide_id)).glob(".*.tmp"):
-                    leftover.unlink(missing_ok=True)
+                self.slide(slide_id).remove_leftovers()
             yield
 
     def recover(self) -> None:
@@ -183,20 +214,24 @@ class DatasetWriter:
                 with self.claim(slide_id):
                     self.slide(slide_id).finish_replacing()
 
-    def compare_with_input(self, sources: Mapping[str, str]) -> dict[str, Record]:
+    def results(self, slide_ids: Iterable[str]) -> dict[str, Record]:
+        return {name: record for name in slide_ids if (record := self.slide(name).result())}
+
+    def compare_with_input(
+        self, results: Mapping[str, Record], sources: Mapping[str, str]
+    ) -> dict[str, Record]:
         """Mark each result as current or outdated by its input's signature. Returns the current."""
         notes, current = Dataset(self.path).notes(), {}
-        for slide_id, source in sources.items():
-            slide = self.slide(slide_id)
-            if (record := slide.result()) is None:
-                continue
-            if record.source == source:
+        for slide_id in results.keys() & sources.keys():
+            slide, record = self.slide(slide_id), results[slide_id]
+            if record.source == sources[slide_id]:
                 current[slide_id] = record
                 if slide_id in notes:
                     slide.mark_current()
             elif not slide.is_marked(record):
                 with self.claim(slide_id):  # its own shard may have failed or finished meanwhile
-                    if slide.result() == record and not slide.is_marked(record):
+                    now = slide.result()
+                    if now and now.source == record.source and not slide.is_marked(record):
                         slide.mark_outdated(record)
         return current
 

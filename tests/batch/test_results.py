@@ -43,7 +43,7 @@ class Killed(BaseException):
 @contextlib.contextmanager
 def killed_after(renames):
     """Once all slides are announced, the process dies at a rename, and changes nothing more."""
-    left, announce, replace, others = [None], runner._announce, Path.replace, threading.enumerate()
+    left, announce, replace, others = [None], runner.announce, Path.replace, threading.enumerate()
 
     def announced(*arguments):
         result = announce(*arguments)
@@ -64,7 +64,7 @@ def killed_after(renames):
         return guarded
 
     with (
-        mock.patch.object(runner, "_announce", announced),
+        mock.patch.object(runner, "announce", announced),
         mock.patch.object(Path, "replace", counted),
         mock.patch.object(os, "unlink", unless_dead(os.unlink)),
         mock.patch.object(os, "fsync", lambda file: None),

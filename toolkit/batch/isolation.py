@@ -18,6 +18,7 @@ from typing import IO, Any, Self, TypeVar, cast
 
 from formats.errors import SlideError
 from toolkit.batch.memory import keep_freed_memory
+from toolkit.batch.visibility import gpu_environment
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,9 +33,11 @@ _ONE_THREAD = dict.fromkeys(
 class Workers:
     """Up to `count` processes, started when needed and replaced when they die."""
 
-    def __init__(self, count: int, *, warm: Callable[..., object] | None = None) -> None:
+    def __init__(
+        self, count: int, *, warm: Callable[..., object] | None = None, device: str = "auto"
+    ) -> None:
         """`warm` starts them all now, importing that function's module while the caller goes on."""
-        self.count = count
+        self.count, self._device = count, device
         self._threads = ThreadPoolExecutor(count)
         self._own = threading.local()
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -100,7 +103,10 @@ class Workers:
                 [sys.executable, "-P", "-m", __name__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=os.environ
+                | _ONE_THREAD
+                | gpu_environment(self._device)
+                | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
             self._processes.append(process)
         return process

@@ -5,22 +5,25 @@ import logging
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from formats import manifest
-from formats.dataset import Dataset, is_dataset
+from formats.dataset import Dataset, Removed
 from formats.errors import Refused, SlideError
 from formats.files import digest
 from formats.records import Details, Record, signature
 from formats.writer import DatasetWriter, SlideWriter
-from toolkit.batch.inputs import slide_id
+from toolkit.batch.announcing import announce
+from toolkit.batch.device_fault import DeviceFault
+from toolkit.batch.job import UNREACHABLE as UNREACHABLE
+from toolkit.batch.job import Job as Job
+from toolkit.batch.origins import Input, is_another_slide, same_id_message
 from toolkit.batch.progress import Progress
 from toolkit.batch.sharding import Shard, split
 from toolkit.version import __version__
@@ -29,25 +32,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 WHOLE = Shard()
-# The signature of an input that cannot be looked at. Whatever was made from it stays as it is.
-UNREACHABLE = ""
 # These are the machine's trouble, not a slide's, and the next slide would meet them too.
 _FATAL_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EMFILE}
-
-
-@dataclass(frozen=True)
-class Job(Generic[T]):
-    """A slide to work on. `known` is its record so far; if that is not ok, it is only carried.
-
-    The work is redone when `signature` changes. `cost` balances shards and predicts time.
-    A `problem` fails the slide without any work.
-    """
-
-    known: Record
-    source: T
-    signature: str
-    cost: int
-    problem: str | None = None
 
 
 @dataclass(frozen=True)
@@ -92,7 +78,10 @@ class Summary:
 
 def dataset_jobs(dataset: Dataset) -> list[Job[Record]]:
     """A job for each slide of an earlier step's output."""
-    return [Job(r, r, signature(r), r.n_tiles) for r in dataset.records.values()]
+    return [
+        Job(r, r, signature(r), r.n_tiles, input=Input.of_record(dataset.path, r))
+        for r in dataset.records.values()
+    ]
 
 
 def file_signature(files: Sequence[Path], *extras: object) -> str:
@@ -120,7 +109,7 @@ def run_batch(
     """
     by_id = {job.known.slide_id: job for job in jobs}
     shards = split({slide_id: job.cost for slide_id, job in by_id.items()}, shard.count)
-    current = [_announce(output, by_id, shards, inputs) for output in outputs]
+    own, current = announce(step, outputs, by_id, shards, shard.index, inputs)
 
     def finished(slide_id: str, results: Sequence[Record | None]) -> Record | None:
         for output, record in zip(outputs, results, strict=True):
@@ -129,25 +118,30 @@ def run_batch(
                 return None
         return results[0]
 
-    found = {name: finished(name, [c.get(name) for c in current]) for name in shards[shard.index]}
+    found = {name: finished(name, [c.get(name) for c in current]) for name in own}
     records = [record for record in found.values() if record]
     pending, skipped = [slide_id for slide_id in found if not found[slide_id]], len(records)
     progress = Progress(step, {slide_id: by_id[slide_id].cost for slide_id in pending})
     cancelled, threads = threading.Event(), ThreadPoolExecutor(concurrency)
 
-    def process(slide_id: str) -> Record:
+    def process(slide_id: str) -> Record | None:
         writers = [output.slide(slide_id) for output in outputs]
         task = SlideWork(slide_id, writers, progress, cancelled)
+
+        def done() -> Record | None:
+            return finished(slide_id, [writer.result() for writer in writers])
+
         with outputs[0].claim(slide_id):
-            record = finished(slide_id, [writer.result() for writer in writers])
-            record = record or _redo(step, by_id[slide_id], work, task)
-        uncounted = max(record.n_tiles - task.counted, 0)
+            record = None
+            if not any(slide_id in Removed(output.path) for output in outputs):  # just now
+                record = done() or _redo(step, by_id[slide_id], work, task, done)
+        uncounted = max(record.n_tiles - task.counted, 0) if record else 0
         progress.advance(slide_id, tiles=uncounted, share=1, finished=True)
         return record
 
     try:
         futures = [threads.submit(process, slide_id) for slide_id in pending]
-        records += [future.result() for future in as_completed(futures)]
+        records += filter(None, (future.result() for future in as_completed(futures)))
     finally:
         cancelled.set()
         threads.shutdown(wait=False, cancel_futures=True)
@@ -167,43 +161,27 @@ def run_batch(
     return Summary(records, new, skipped)
 
 
-def _announce(
-    output: DatasetWriter,
-    jobs: Mapping[str, Job[T]],
-    shards: list[list[str]],
-    inputs: Sequence[Path],
-) -> dict[str, Record]:
-    """Before any work, tell readers what all shards together owe. Returns the current results."""
-    output.recover()
-    signatures = {name: job.signature for name, job in jobs.items() if job.signature != UNREACHABLE}
-    current = output.compare_with_input(signatures)
-    if Dataset(output.path).notes():
-        manifest.rebuild(output.path)
-
-    searched = {path.resolve() for path in inputs if path.is_dir()}
-    around_files = {path.parent.resolve() for path in inputs if not path.is_dir()}
-    folders = digest(sorted(folder.as_uri() for folder in searched | around_files))
-    # Another job may have been given the other files of such a folder.
-    beside = cache(lambda: {slide_id(f.name) for folder in around_files for f in folder.glob("*")})
-    if gone := output.stop_expecting(folders, lambda s: s not in jobs and s not in beside()):
-        log.warning(
-            f"{len(gone)} slides that an earlier call did not finish are no longer in the input, "
-            f"such as {gone[0]}. {output.path} goes on without them."
-        )
-    made_from = inputs[0] if len(inputs) == 1 and is_dataset(inputs[0]) else None
-    output.expect(shards, folders=folders, made_from=made_from)
-    return current
-
-
 def _redo(
-    step: str, job: Job[T], work: Callable[[T, SlideWork], Outcome], task: SlideWork
+    step: str,
+    job: Job[T],
+    work: Callable[[T, SlideWork], Outcome],
+    task: SlideWork,
+    done: Callable[[], Record | None],
 ) -> Record:
-    if job.signature == UNREACHABLE and (kept := task.writers[0].result()):
-        cause = job.problem or "Its file cannot be reached. Check the link or the mount."
-        return _failure(step, kept, f"{cause} Its earlier result is kept.")
+    origin = job.input.origin() if job.input else None
+    if kept := task.writers[0].result():
+        if job.signature == UNREACHABLE:
+            cause = job.problem or "Its file cannot be reached. Check the link or the mount."
+            return _failure(step, kept, f"{cause} Its earlier result is kept.")
+        # Another call may have finished it since this one began.
+        if job.input and is_another_slide(task.writers[0], kept, origin):
+            return _failure(step, kept, same_id_message(job.input, task.writers[0]))
     for writer in task.writers:
         writer.begin()
-    record = _attempt(step, job, work, task)
+    record = _attempt(step, job, work, task).found_at(origin)
+    # Where locks do not reach across machines, a twin may have finished and moved our files.
+    if record.status == "failed" and (by_twin := done()):
+        return by_twin
     committed = [writer.commit(record) for writer in task.writers]
     return committed[0]
 
@@ -230,7 +208,7 @@ def _attempt(
         outcome = work(job.source, task)
     except Exception as error:  # whatever one slide's data provokes, the others go on
         fatal = isinstance(error, OSError) and error.errno in _FATAL_ERRNOS
-        if fatal or task.cancelled.is_set():
+        if fatal or isinstance(error, DeviceFault) or task.cancelled.is_set():
             raise
         if isinstance(error, SlideError | Refused):
             return _failure(step, known, str(error))

@@ -1,0 +1,116 @@
+"""What a call checks, and tells readers, before any work."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from formats import manifest
+from formats.dataset import Dataset, Removed, is_dataset, location
+from formats.errors import Refused, listed
+from formats.files import digest
+from formats.records import Origin, Record
+from formats.removal import finish_removals
+from formats.writer import DatasetWriter
+from toolkit.batch.inputs import slide_id
+from toolkit.batch.job import UNREACHABLE, Job
+from toolkit.batch.origins import is_another_slide, same_id_message
+
+log = logging.getLogger(__name__)
+
+Jobs = Mapping[str, Job[Any]]
+
+
+def announce(
+    step: str,
+    outputs: Sequence[DatasetWriter],
+    jobs: Jobs,
+    shards: list[list[str]],
+    index: int,
+    inputs: Sequence[Path],
+) -> tuple[list[str], list[dict[str, Record]]]:
+    """Say what all shards together owe. Returns shard `index`, and the current results."""
+    for output in outputs:
+        finish_removals(output.path)
+        output.recover()
+        jobs = _without_removed(step, output.path, jobs)
+    shards = [[name for name in shard if name in jobs] for shard in shards]
+    signatures = {name: job.signature for name, job in jobs.items() if job.signature != UNREACHABLE}
+    results = [output.results(signatures) for output in outputs]
+    for output, earlier in zip(outputs, results, strict=True):
+        _check_origins(step, output, jobs, earlier, set(shards[index]))
+
+    current = []
+    for output, earlier in zip(outputs, results, strict=True):
+        current.append(output.compare_with_input(earlier, signatures))
+        if Dataset(output.path).notes():
+            manifest.rebuild(output.path)
+        _expect(output, jobs, shards, inputs)
+        if lost := Dataset(output.path).lost_from_input():
+            log.warning(f"{step}: {lost}")
+    return shards[index], current
+
+
+def _without_removed(step: str, dataset: Path, jobs: Jobs) -> Jobs:
+    removed = Removed(dataset)
+    kept_out = {name: by for name, job in jobs.items() if (by := removed.covering(job.known))}
+    if kept_out:
+        log.warning(
+            f"{step}: {len(kept_out)} slides of the input were removed from {dataset}, and stay "
+            f"out: {listed(sorted(kept_out))}. Take them out of the input too. To let "
+            f"{min(kept_out)} back in, delete {kept_out[min(kept_out)]}."
+        )
+    return {name: job for name, job in jobs.items() if name not in kept_out}
+
+
+def _check_origins(
+    step: str,
+    output: DatasetWriter,
+    jobs: Jobs,
+    results: Mapping[str, Record],
+    own: Collection[str],
+) -> None:
+    """Refuse another slide with a finished one's id, note a move, and name each new scan."""
+    place, replaced = cache(location), []
+    moved: dict[str, Origin] = {}
+    for name, record in sorted(results.items()):
+        job, before = jobs[name], record.origin
+        if job.input is None:
+            continue
+        has_moved = before and before.place != place(job.input.folder)
+        if not has_moved and record.source == job.signature:
+            continue
+        if (now := job.input.origin()) is None:
+            continue
+        if is_another_slide(output.slide(name), record, now):
+            raise Refused(same_id_message(job.input, output.slide(name)))
+        if not before or before.content != now.content:
+            replaced.append(name)
+        elif has_moved:
+            moved[name] = now
+    for name in moved.keys() & own:
+        with output.claim(name):
+            output.slide(name).note_move(moved[name])
+    if replaced:
+        log.warning(
+            f"{step}: the input of {len(replaced)} finished slides has changed, so their results "
+            f"in {output.path} are replaced: {listed(replaced)}."
+        )
+
+
+def _expect(
+    output: DatasetWriter, jobs: Jobs, shards: list[list[str]], inputs: Sequence[Path]
+) -> None:
+    searched = {path.resolve() for path in inputs if path.is_dir()}
+    around_files = {path.parent.resolve() for path in inputs if not path.is_dir()}
+    folders = digest(sorted(folder.as_uri() for folder in searched | around_files))
+    # Another job may have been given the other files of such a folder.
+    beside = cache(lambda: {slide_id(f.name) for folder in around_files for f in folder.glob("*")})
+    if gone := output.stop_expecting(folders, lambda s: s not in jobs and s not in beside()):
+        log.warning(
+            f"{len(gone)} slides that an earlier call did not finish are no longer in the input, "
+            f"such as {gone[0]}. {output.path} goes on without them."
+        )
+    made_from = inputs[0] if len(inputs) == 1 and is_dataset(inputs[0]) else None
+    output.expect(shards, folders=folders, made_from=made_from)

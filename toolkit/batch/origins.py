@@ -1,0 +1,71 @@
+"""Telling a slide that has moved, or was scanned again, from another slide with its id."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from formats.dataset import location
+from formats.files import digest
+from formats.records import Origin, Record
+from formats.writer import SlideWriter
+
+_SAMPLES, _SAMPLE_BYTES = 8, 4096
+
+
+@dataclass(frozen=True)
+class Input:
+    """Where a slide's input is. `folder` holds it, and `content` digests a sample of it."""
+
+    path: Path
+    folder: Path
+    content: Callable[[], str]
+
+    @classmethod
+    def of_files(cls, files: Sequence[Path]) -> "Input":
+        return cls(files[0], files[0].parent, functools.partial(_sample, files))
+
+    @classmethod
+    def of_record(cls, dataset: Path, record: Record) -> "Input | None":
+        """A slide keeps the content that the first step noted, however it is tiled or embedded."""
+        if origin := record.origin:
+            return cls(dataset, dataset, lambda: origin.content)
+        return cls(dataset, dataset, lambda: digest(record.files)) if record.files else None
+
+    def origin(self) -> Origin | None:
+        try:
+            return Origin(place=location(self.folder), content=self.content())
+        except OSError:  # the step itself says why it cannot be read
+            return None
+
+
+def is_another_slide(slide: SlideWriter, earlier: Record, now: Origin | None) -> bool:
+    """Other content in the same place is a new scan, even if it has moved since that was seen."""
+    if not (earlier.origin and now):
+        return False
+    differs = earlier.origin.place != now.place and earlier.origin.content != now.content
+    return differs and not slide.is_marked(earlier)
+
+
+def same_id_message(found: Input, slide: SlideWriter) -> str:
+    return (
+        f"{slide.dataset} already has a slide {slide.slide_id}, from another folder, and the one "
+        f"in {found.path} is different. Give that one another id, or choose another --out. If it "
+        f"is a new scan that should replace the other, first delete {slide.record_path}."
+    )
+
+
+def _sample(files: Sequence[Path]) -> str:
+    """Of all sizes, and of pieces from the start to the end of the largest file."""
+    sizes = {path: path.stat().st_size for path in files if path.is_file()}
+    if not sizes:
+        raise FileNotFoundError(files[0])
+    largest = max(sizes, key=sizes.__getitem__)
+    last = max(sizes[largest] - _SAMPLE_BYTES, 0)
+    total = hashlib.sha256()
+    with largest.open("rb", buffering=0) as file:
+        for number in range(_SAMPLES):
+            file.seek(last * number // (_SAMPLES - 1))
+            total.update(file.read(_SAMPLE_BYTES))
+    return digest([sorted(sizes.values()), total.hexdigest()])
