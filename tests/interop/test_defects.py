@@ -18,6 +18,7 @@ DEFECTS = {
     "zero": (FEATURES * 0, "all zero"),
     "one zero tile": (FEATURES[:1] * 0, "all zero"),
     "mostly zero": (with_value(np.s_[10:], 0), "most of its tiles"),
+    "stopped halfway": (with_value(np.s_[50:], 0), "10 tiles whose features are all zero"),
     "vanishing": (FEATURES * 1e-30, "nearly zero"),
     "constant": (np.full_like(FEATURES, 3), "every value is 3"),
     "one tile repeated": (np.tile(FEATURES[0], (60, 1)), "60 tiles are the same"),

@@ -133,3 +133,52 @@ def test_a_pt_file_of_another_folder_is_not_taken_for_a_twin(tmp_path):
     torch.save(torch.from_numpy(-FEATURES), tmp_path / "in" / "west" / "a.pt")
     with pytest.raises(Refused, match="slide id a"):
         imported(tmp_path / "in")
+
+
+def failures(folder, **options):
+    summary = import_features([folder], folder.with_name("out"), encoder="x", **options)
+    return {record.slide_id: record.message for record in summary.failures}
+
+
+def test_one_slide_mpp_does_not_pass_for_slides_of_two_scales(tmp_path):
+    for name, step in {"20x": 256, "overlapping": 128, "40x": 512}.items():
+        h5(tmp_path / "in" / f"{name}.h5", features=FEATURES, coords=step * GRID)
+    with h5py.File(h5(tmp_path / "in/trident.h5", features=FEATURES, coords=GRID), "a") as file:
+        file["coords"].attrs.update(patch_size_level0=512, level0_magnification=40)
+    found = failures(tmp_path / "in", mpp=0.5, size=256, slide_mpp=0.5)
+    assert found.keys() == {"40x", "trident"}
+    assert "512 pixels apart" in found["40x"]
+    assert "40× scan" in found["trident"]
+
+
+def test_tridents_folder_names_the_encoder_of_files_that_do_not(tmp_path):
+    for name, encoder in {"a": "phikon", "b": "phikon", "c": "conch_v15"}.items():
+        features = np.tile(FEATURES, 768)[:, :768]
+        h5(tmp_path / "in" / f"features_{encoder}" / f"{name}.h5", features=features)
+    [(name, message)] = failures(tmp_path / "in").items()
+    assert name == "c"
+    assert "conch-1.5, not phikon" in message
+
+
+def test_coordinates_that_are_fractions_of_the_slide(tmp_path):
+    h5(tmp_path / "in/a.h5", features=FEATURES, coords=GRID / 10)
+    h5(tmp_path / "in/b.h5", features=FEATURES, coords=GRID * 255.5)
+    assert failures(tmp_path / "in").keys() == {"a"}
+
+
+def test_features_are_found_whatever_their_folder_holds_or_is_called(tmp_path):
+    for name in ("a.h5", "patches/b.h5", "c.hdf5"):
+        h5(tmp_path / "in" / name, features=FEATURES)
+    (tmp_path / "in/dataset.json").write_text("[]")
+    assert not failures(tmp_path / "in")
+    assert rows(tmp_path / "out").keys() == {"a", "b", "c"}
+    assert not Dataset(tmp_path / "out").behind_input
+
+
+def test_a_failed_file_that_was_removed_is_not_waited_for(tmp_path):
+    h5(tmp_path / "in/a.h5", features=FEATURES)
+    bad = h5(tmp_path / "in/b.h5", features=0 * FEATURES)
+    assert failures(tmp_path / "in").keys() == {"b"}
+    bad.unlink()
+    assert not failures(tmp_path / "in")
+    Dataset(tmp_path / "out").require("features")

@@ -18,7 +18,7 @@ def checked_norms(path: Path, features: Array) -> Array:
     """Each tile's L2 norm, in ascending order, if the features are sound."""
     norms: Array = np.sqrt(np.einsum("ij,ij->i", features, features))
     norms.sort()
-    if defect := _defect(features, median_norm(norms), float(norms[-1])):
+    if defect := _defect(features, norms):
         raise SlideError(f"{path} has {defect}. Extract it again, in fp32.")
     return norms
 
@@ -27,7 +27,8 @@ def median_norm(norms: Array) -> float:
     return float(norms[len(norms) // 2])
 
 
-def _defect(features: Array, median: float, largest: float) -> str | None:
+def _defect(features: Array, norms: Array) -> str | None:
+    median, largest = median_norm(norms), float(norms[-1])
     # The norms settle most questions, so sound features are passed over only once.
     if not largest < FLOAT16_MAX:  # true of NaN too
         peak = float(np.abs(features).max())
@@ -41,6 +42,8 @@ def _defect(features: Array, median: float, largest: float) -> str | None:
         if not features.any():
             return "features that are all zero"
         return "features that are zero, or nearly zero, for most of its tiles"
+    if (zeros := np.count_nonzero(norms == 0)) > 1:
+        return f"{zeros} tiles whose features are all zero, as padding or a stopped job leaves"
     if largest > MAX_OUTLIER_RATIO * median:
         return f"a tile with features {largest / median:.3g} times as large as its median tile's"
     first = features[0]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from toolkit.batch.inputs import FEATURE_SUFFIXES, find_files, refuse_shared_ids, slide_id
+from toolkit.interop.layouts import holds_features
 
 log = logging.getLogger(__name__)
 
@@ -16,15 +17,16 @@ def choose_files(inputs: Sequence[Path]) -> dict[str, Path]:
     # Beside their features, CLAM and TRIDENT keep coordinates, and TRIDENT a vector for each slide.
     side_folders = {
         folder
-        for folder in {path.parent for path in found}
-        if folder.name == "patches" or folder.name.startswith("slide_features_")
+        for folder, example in {path.parent: path for path in found}.items()
+        if folder.name.startswith("slide_features_")
+        or (folder.name == "patches" and not holds_features(example))
     }
     if wanted := [path for path in found if path.parent not in side_folders]:
         found = wanted
         for folder in sorted(side_folders):
-            log.info(f"import: passed over {folder}, which by its name holds no tile features")
+            log.info(f"import: passed over {folder}, which holds no tile features")
     # CLAM writes each slide twice, and only the .h5 file has the coordinates.
-    twins = {_twin_key(path) for path in found if path.suffix.lower() == ".h5"}
+    twins = {_twin_key(path) for path in found if path.suffix.lower() != ".pt"}
     named = [
         (slide_id(path.name), path)
         for path in found

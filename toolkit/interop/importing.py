@@ -15,9 +15,11 @@ from formats.records import Details, Record
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.inputs import size_on_disk
+from toolkit.batch.origins import Input
 from toolkit.batch.runner import Job, Outcome, SlideWork, Summary, file_signature, run_batch
 from toolkit.interop.discover import choose_files
 from toolkit.interop.layouts import read_feature_file
+from toolkit.interop.slide_scale import check_slide_scale
 from toolkit.interop.survey import Reader, Survey, traits_of_slides
 from toolkit.interop.traits import Traits, mismatch
 from toolkit.slides.scale import check_slide_mpp
@@ -68,6 +70,9 @@ def import_features(
         traits = Traits.of_file(path, found)
         if cause := mismatch(traits, expected, n_tiles):
             raise SlideError(f"{path} has {cause}")
+        if slide_mpp:
+            tile_um = imported.mpp and imported.size and imported.mpp * imported.size
+            check_slide_scale(path, found, slide_mpp, tile_um)
         task.writers[0].write_tensors(DATA_FILES["features"], found.tensors(slide_mpp), "features")
         details: Details = {"imported_from": found.tool, **traits.details(), **found.details}
         if slide_mpp:
@@ -147,7 +152,7 @@ def _jobs(
             signature, cost = record.source, 0
         else:
             signature, cost = file_signature([path], slide_mpp), size_on_disk([path])
-        jobs.append(Job(Record(slide_id=name), path, signature, cost))
+        jobs.append(Job(Record(slide_id=name), path, signature, cost, input=Input.of_files([path])))
     if unreachable:
         log.warning(
             f"import: {len(unreachable)} files, such as {unreachable[0]}, cannot be reached. "

@@ -4,7 +4,7 @@ import contextlib
 import os
 import pickle
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from formats.errors import SlideError
 from formats.records import Details
 from formats.tensors import Array, Tensors
+from toolkit.interop.encoder_names import identify
 from toolkit.interop.stamp_geometry import stamp_geometry
 
 MAX_VALUES = 1 << 32  # a million tiles of 4,096 features
@@ -82,7 +83,30 @@ def read_feature_file(path: Path, *, mpp: float | None = None) -> FeatureFile:
         )
     if found.coords is not None and not (np.abs(found.coords) < MAX_COORDINATE).all():
         raise SlideError(f"{path} has non-finite or absurdly large coordinates. Extract it again.")
+    if found.coords is not None and _merge_when_rounded(found.coords):
+        raise SlideError(f"{path} has coordinates that are fractions. Save them in level-0 pixels.")
+    if n and not found.encoder:
+        return replace(found, encoder=_encoder_of_folder(path.parent, found.features.shape[1]))
     return found
+
+
+def holds_features(path: Path) -> bool:
+    with contextlib.suppress(OSError), h5py.File(path, "r", locking=False) as file:
+        return any(name in file for name in (*_STAMP_NAMES, "features"))
+    return False
+
+
+def _merge_when_rounded(coords: Array) -> bool:
+    if coords.dtype.kind != "f" or ((rounded := np.rint(coords)) == coords).all():
+        return False
+    return len(np.unique(rounded, axis=0)) < len(np.unique(coords, axis=0))
+
+
+def _encoder_of_folder(folder: Path, width: int) -> str | None:
+    """TRIDENT's .pt files state their encoder only by lying in `features_<encoder>`."""
+    name = folder.name.removeprefix("features_")
+    known = identify(name, width) if name != folder.name else None
+    return name if known and known.width == width else None
 
 
 def _read_pt(path: Path) -> FeatureFile:

@@ -72,9 +72,10 @@ def _to_stamp(extraction: Extraction, record: Record, tensors: Tensors) -> Files
     microns, details = tensors.get("coords_um"), record.details
     tile_um = float(details.get("tile_um", (extraction.mpp or 0) * (extraction.size or 0)))
     if microns is None and "coords" in tensors:
-        if slide_mpp := details.get("slide_mpp"):
+        slide_mpp, extent = details.get("slide_mpp"), details.get("extent")
+        if slide_mpp and not (extent and details.get("imported_from") == "trident"):
             microns = tensors["coords"] * float(slide_mpp)
-        elif extent := details.get("extent"):
+        elif extent:
             microns = tensors["coords"] * (tile_um / float(extent))
     if microns is None or not tile_um:
         raise SlideError(
