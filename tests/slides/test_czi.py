@@ -8,6 +8,7 @@ from formats.errors import SlideError
 from formats.recipe import Tiling
 from tests.slides.builders import tissue, whole
 from tests.support import rows, tiles_of
+from toolkit.slides.discover import discover
 from toolkit.slides.readers.choose import open_slide
 from toolkit.tiling.step import tile
 
@@ -60,3 +61,18 @@ def test_a_truncated_file_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:100_000])
     with pytest.raises(SlideError, match="cut off"):
         whole(open_slide(path))
+
+
+@pytest.mark.parametrize("bits", [12, 14])
+def test_the_depth_is_the_cameras_not_the_words(tmp_path, bits):
+    path = write_czi(tmp_path / "a.czi", (tissue().astype(np.uint16) << (bits - 8), {}))
+    assert np.abs(whole(open_slide(path)).astype(int) - tissue()).max() <= 1
+
+
+def test_scenes_that_would_hide_each_other_are_slides_of_their_own(tmp_path):
+    small = tissue(1, 700, 500)
+    path = write_czi(tmp_path / "a.czi", (small, {"scene": 0}), (tissue(), {"scene": 1}))
+    found = {s.slide_id: whole(open_slide(path, scene=s.scene)) for s in discover([path])}
+    assert found.keys() == {"a", "a_scene2"}
+    assert np.array_equal(found["a"], tissue())
+    assert np.array_equal(found["a_scene2"], small)

@@ -2,6 +2,7 @@ import shutil
 
 import imagecodecs
 import numpy as np
+import pydicom
 import pytest
 from pydicom import uid
 from pydicom.pixels.encoders import RLELosslessEncoder
@@ -239,3 +240,43 @@ def test_a_cut_off_frame_is_damage(tmp_path, coding, shrink):
     opened = open_slide(coded(tmp_path, lambda frame: encode(frame)[:900], syntax, tag))
     with pytest.raises(DamagedRegion):
         opened.read(Level(0, shrink, shrink), Box(100, 100, 64, 64))
+
+
+def test_lossless_jpeg(tmp_path):
+    def encode(frame):
+        return imagecodecs.jpeg8_encode(frame, lossless=True, colorspace="RGB", outcolorspace="RGB")
+
+    options = {"syntax": uid.JPEGLosslessSV1, "PhotometricInterpretation": "RGB"}
+    path = write_dicom(tmp_path / "a.dcm", tissue(), encode=encode, **options)
+    assert np.array_equal(whole(open_slide(path)), tissue())
+
+
+@pytest.mark.parametrize(("kind", "first"), [("TILED_FULL", 1), ("TILED_SPARSE", 0)])
+def test_frames_lie_where_their_positions_say(tmp_path, kind, first):
+    path = write_dicom(tmp_path / "a.dcm", tissue(), sparse=True, keep=lambda all_: all_[::-1])
+    dataset = pydicom.dcmread(path)
+    dataset.DimensionOrganizationType = kind
+    for frame in dataset.PerFrameFunctionalGroupsSequence:
+        frame.PlanePositionSlideSequence[0].ColumnPositionInTotalImagePixelMatrix += first - 1
+        frame.PlanePositionSlideSequence[0].RowPositionInTotalImagePixelMatrix += first - 1
+    dataset.save_as(path)
+    assert psnr(whole(open_slide(path)), tissue()) > 33
+
+
+@pytest.mark.parametrize("mpp", [0.5, 1.0])
+def test_a_region_is_told_from_a_level_by_its_extent(tmp_path, mpp):
+    folder = write_series(tmp_path / "s", tissue())
+    write_dicom(folder / "other.dcm", tissue(1, 300, 700), mpp)
+    opened = [open_slide(s.files[0], scene=s.scene) for s in discover([folder])]
+    assert [each.sizes for each in opened] == [[(1100, 900), (275, 225)], [(300, 700)]]
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value")
+def test_a_level_that_is_cut_off_in_its_header_is_never_passed_over(tmp_path):
+    folder = write_series(tmp_path / "s", tissue(0, 256, 256), factors=(1, 2))
+    data = (finest := folder / "1.dcm").read_bytes()
+    for length in range(132, 700, 7):
+        finest.write_bytes(data[:length])
+        [cut] = [found for found in discover([folder]) if finest in found.files]
+        with pytest.raises(SlideError):
+            open_slide(cut.files[0], files=cut.files)

@@ -78,3 +78,19 @@ def test_openslide_failures_advise_what_has_not_been_tried(tmp_path):
     assert "--reader auto" not in str(failure.value)
     with pytest.raises(SlideError, match="--reader auto"):
         open_slide(slide(tmp_path / "strips.tif", tile=None), "openslide")
+
+
+def test_only_a_datasets_own_folders_are_passed_over(tmp_path):
+    tile([slide(tmp_path / "a.tif")], out := tmp_path / "out", workers=1)
+    (out / "scans").mkdir()
+    for name in ("scans/b.tif", "c.tf8"):
+        shutil.copy(tmp_path / "a.tif", out / name)
+    assert {found.slide_id for found in discover([tmp_path])} == {"a", "b", "c"}
+
+
+def test_a_zarr_folder_is_one_slide_that_needs_converting(tmp_path):
+    (tmp_path / "a.ome.zarr/0").mkdir(parents=True)
+    [found] = discover([tmp_path])
+    assert found.slide_id == "a"
+    with pytest.raises(SlideError, match="raw2ometiff"):
+        open_slide(found.files[0])

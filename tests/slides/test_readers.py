@@ -181,7 +181,8 @@ def test_an_absurd_header_is_refused(tmp_path, reader):
     ("pixels", "options", "cause"),
     [
         (np.zeros((64, 64), np.uint8), {}, "not a brightfield"),
-        (np.zeros((64, 64, 3), np.uint16), {}, "not a brightfield"),
+        (np.zeros((64, 64, 3), np.float32), {"photometric": "rgb"}, "not a brightfield"),
+        (np.zeros((4, 64, 64), np.uint8), {"photometric": "minisblack"}, "has 4 channels"),
         (np.zeros((2, 64, 64, 3), np.uint8), {"metadata": {"axes": "ZYXS"}}, "focal planes"),
     ],
 )

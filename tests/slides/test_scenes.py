@@ -109,3 +109,12 @@ def test_bfconvert_stores_a_small_scene_in_strips(tmp_path):
 def test_a_scan_may_be_called_label(tmp_path):
     images = (tissue(), 0.5, "label 12", TILED), (PHOTO, None, "b", TILED)
     assert scenes(write_ome(tmp_path / "s.ome.tif", *images)) == {"s": (1100, 0.5)}
+
+
+def test_a_rerun_knows_the_scenes_of_a_file_that_is_offline(tmp_path):
+    stored = write_ome(tmp_path / "stored.ome.tif", MAIN, (OTHER, 0.5, "b", TILED))
+    (link := tmp_path / "s.ome.tif").symlink_to(stored)
+    tile([link], out := tmp_path / "out", workers=1)
+    stored.unlink()
+    assert {r.slide_id for r in tile([link], out, workers=1).failures} == {"s", "s_scene2"}
+    assert {row["status"] for row in rows(out).values()} == {"ok"}

@@ -13,14 +13,16 @@ PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 SLIDE_SUFFIXES = (
     *(".ome.tiff", ".ome.tif", ".ome.btf", ".ome.tf2", ".ome.tf8", ".tiff", ".tif", ".btf"),
     *(".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".dcm", ".vms", ".vmu", ".svslide", ".czi"),
-    *(".avs", ".qptiff"),
+    *(".avs", ".qptiff", ".tf2", ".tf8"),
     # Unreadable, but their owners must hear so.
     *(".isyntax", ".i2syntax", ".vsi", ".nd2", ".lif", ".kfb", ".sdpc", ".mdsx", ".ibl", ".tmap"),
+    *(".ome.zarr", ".zarr", ".jp2"),
     *PICTURE_SUFFIXES,
 )
-FEATURE_SUFFIXES = (".h5", ".pt")
+FEATURE_SUFFIXES = (".h5", ".hdf5", ".pt")
 HEATMAP_MARK = b"protobag-heatmap"  # in the first 512 bytes of the PNG files that we draw
 
+_DATASET_FOLDERS = ("slides", "records", "rosters", "outdated")
 _FILE_EXTENSION = re.compile(r"\.[A-Za-z]\w{0,6}")
 _ESCAPED_BYTE = re.compile(r"\\x[89a-f][0-9a-f]")
 
@@ -123,13 +125,16 @@ def _is_heatmap(path: Path) -> bool:
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    # Our own outputs hold overlays, and a MIRAX slide's folder holds its parts.
-    ours = (folder / "dataset.json").exists() and (folder / "rosters").exists()
-    if ours or (folder / "Slidedat.ini").exists() or folder.resolve() in seen:
+    if folder.suffix.lower() == ".zarr":  # one image, in very many files
+        yield folder
+        return
+    # A MIRAX slide's folder holds its parts, and our own outputs hold overlays.
+    if (folder / "Slidedat.ini").exists() or folder.resolve() in seen:
         return
     seen.add(folder.resolve())
+    ours = (folder / "dataset.json").exists() and (folder / "rosters").exists()
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith("."):
+        if entry.name.startswith(".") or (ours and entry.name in _DATASET_FOLDERS):
             continue
         path = Path(entry)
         if not (entry.is_symlink() and is_broken_link(path)) and entry.is_dir():

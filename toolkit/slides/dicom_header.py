@@ -14,6 +14,7 @@ from toolkit.slides.scale import COARSEST_SCAN_MPP
 from toolkit.slides.slide import Unsupported
 
 _PER_FRAME_GROUPS = 0x52009230  # from here on a header can be long, and slow to parse
+_SOP_CLASS = 0x00080016
 _NOT_TISSUE = {"LABEL", "OVERVIEW", "THUMBNAIL", "LOCALIZER"}
 
 
@@ -33,6 +34,9 @@ class DicomImage:
 
     @property
     def kind(self) -> UID:
+        """A file that is cut off before it has said what it is counts as a slide, and fails."""
+        if all(0x00080000 <= tag <= _SOP_CLASS for tag in self.header.keys()):  # noqa: SIM118
+            return VLWholeSlideMicroscopyImageStorage
         stated = self.header.file_meta.get("MediaStorageSOPClassUID")
         return UID(self.header.get("SOPClassUID") or stated or VLWholeSlideMicroscopyImageStorage)
 

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -33,7 +33,7 @@ class SlideFiles:
     scene_of: str | None = None
 
 
-def discover(inputs: Sequence[Path], known: Collection[str] = ()) -> list[SlideFiles]:
+def discover(inputs: Sequence[Path], known: Container[str] = ()) -> list[SlideFiles]:
     """`known` holds an earlier run's ids, which name the series and scenes that are offline now."""
     paths = find_files(inputs, SLIDE_SUFFIXES, by_content=is_dicom)
     dicom = dict.fromkeys(filter(is_dicom, paths))
@@ -96,7 +96,7 @@ def _slide_series(found: list[Series], inputs: Sequence[Path]) -> list[Series]:
     return kept
 
 
-def _offline_series(found: list[Series], known: Collection[str]) -> list[Series]:
+def _offline_series(found: list[Series], known: Container[str]) -> list[Series]:
     """Dangling links cannot say which series they belong to, but an earlier run can."""
     online = {series.folder for series in found if not is_broken_link(series.files[0])}
     folders: dict[Path, list[Series]] = {}
@@ -130,7 +130,7 @@ def _told_apart(slides: list[SlideFiles], taken: set[str]) -> list[SlideFiles]:
 
 
 def _scenes(
-    slide: SlideFiles, known: Collection[str], layered: set[tuple[Path, ...]]
+    slide: SlideFiles, known: Container[str], layered: set[tuple[Path, ...]]
 ) -> Iterator[SlideFiles]:
     """The largest scene has the file's id, and the others add `_scene2` and so on."""
     yield slide
@@ -147,6 +147,10 @@ def _count_scenes(files: tuple[Path, ...], is_layered_series: bool) -> int | Non
             from toolkit.slides.readers.dicom import dicom_scenes
 
             return len(dicom_scenes(files))
+        if files[0].suffix.lower() == ".czi":
+            from toolkit.slides.readers.zeiss import count_czi_scenes
+
+            return count_czi_scenes(files[0])
         if not files[0].name.lower().endswith(_MAY_HOLD_SCENES):
             return None if is_broken_link(files[0]) else 1
         from toolkit.slides.readers.tiff import count_scenes

@@ -12,7 +12,7 @@ ReaderName = Literal["auto", "cucim", "openslide", "tifffile"]
 class Reading:
     """`slide_mpp` serves slides that state no scale, and `mpp_table` overrides those that do.
 
-    `regions` is a folder of `<slide_id>.geojson` files that take the place of tissue detection.
+    `regions` is a folder of `<slide_id>.geojson` or `.xml` files, which replace tissue detection.
     """
 
     reader: ReaderName = "auto"

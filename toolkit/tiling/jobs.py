@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from formats.errors import Refused
@@ -11,6 +11,7 @@ from formats.recipe import Tiling, validate
 from formats.records import Record
 from formats.writer import SlideWriter
 from toolkit.batch.inputs import size_on_disk
+from toolkit.batch.origins import Input
 from toolkit.batch.runner import UNREACHABLE, Job, file_signature
 from toolkit.slides.discover import SlideFiles, discover
 from toolkit.slides.options import Reading
@@ -21,6 +22,16 @@ from toolkit.tiling.request import Request
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class _FinishedIds:
+    """The slides that have a result in `out`, looked up one at a time."""
+
+    out: Path
+
+    def __contains__(self, name: object) -> bool:
+        return SlideWriter(self.out, str(name)).result() is not None
+
+
 def slide_jobs(
     inputs: Sequence[Path], out: Path, tiling: Tiling, reading: Reading
 ) -> list[Job[Request]]:
@@ -28,7 +39,7 @@ def slide_jobs(
     if tiling.overlap >= tiling.size:
         raise Refused(f"--overlap {tiling.overlap} must be less than the size, {tiling.size}.")
     check_slide_mpp(reading.slide_mpp)
-    slides = discover(inputs)
+    slides = discover(inputs, _FinishedIds(out))
     ids = [slide.slide_id for slide in slides]
     scales: Mapping[str, float | str] = {}
     outlines: Mapping[str, Path] = {}
@@ -112,5 +123,10 @@ def _job(
     scale = None if isinstance(listed, str) else listed
     request = Request(slide, tiling, reading, scale, regions)
     return Job(
-        Record(slide_id=slide.slide_id), request, signature, size_on_disk(slide.files), problem
+        Record(slide_id=slide.slide_id),
+        request,
+        signature,
+        size_on_disk(slide.files),
+        problem,
+        Input.of_files(slide.files),
     )

@@ -1,4 +1,4 @@
-"""Telling YCbCr from RGB by the pixels, for files whose tags cannot be trusted."""
+"""What pixels tell of their colour coding and depth, where tags cannot be trusted."""
 
 from collections.abc import Sequence
 
@@ -33,3 +33,16 @@ def looks_like_ycbcr(samples: Sequence[Array]) -> bool | None:
 
 def ycbcr_to_rgb(pixels: Array) -> Array:
     return cv2.cvtColor(pixels[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB)
+
+
+def white_level(samples: Sequence[Array]) -> int:
+    """The full scale of 16-bit words, which cameras fill with 8, 10, 12, 14 or 16 bits.
+
+    Files often state the word's width instead. A brightfield image comes close to its full scale.
+    """
+    brightest = max((int(sample.max()) for sample in samples), default=0) or 0xFFFF
+    return next(white for bits in (8, 10, 12, 14, 16) if brightest <= (white := (1 << bits) - 1))
+
+
+def to_8_bits(pixels: Array, white: int) -> Array:
+    return cv2.convertScaleAbs(pixels, alpha=255 / white)

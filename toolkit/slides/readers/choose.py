@@ -19,8 +19,8 @@ def open_slide(
 
     `files` are those of a DICOM series. Without them, they are looked for beside `path`.
     """
-    check_input(path)
     check_readable(path)
+    check_input(path)
     if path.suffix.lower() in PICTURE_SUFFIXES:
         from toolkit.slides.readers.picture import PictureSlide
 
@@ -38,7 +38,7 @@ def open_slide(
         from toolkit.slides.readers.zeiss import ZeissSlide
 
         _require_auto(path, "CZI", reader)
-        return ZeissSlide(path)
+        return ZeissSlide(path, scene)
     if vendor := _vendor_with_own_layout(path):
         _require_auto(path, vendor, reader)
         return _with_openslide(path)

@@ -33,10 +33,7 @@ class DicomSlide(SegmentedSlide):
             raise several_planes(full.path)
         pyramid = {1.0: DicomFrames(images[0])}
         for level in images[1:]:
-            first = level[0]
-            stated = first.mpp[0] / full.mpp[0] if first.mpp and full.mpp else None
-            padding = max(first.required("Columns"), first.required("Rows"))
-            downsample = downsample_of(full.size, first.size, stated=stated, padding=padding)
+            downsample = _downsample(full, level[0])
             if downsample and downsample not in pyramid:
                 pyramid[downsample] = DicomFrames(level)
         self._frames = [pyramid[downsample] for downsample in sorted(pyramid)]
@@ -95,15 +92,36 @@ def dicom_scenes(files: Sequence[Path]) -> list[list[Level]]:
         raise SlideError(
             f"{files[0]} is {images[0].kind.name}, not a whole-slide image. Leave it out."
         )
-    if not _repeats_a_scale(levels):
+    full = levels[0][0]
+    scans = [level[0] for level in levels if _is_scan(level[0])]
+    if not (_repeats_a_scale(levels) or any(_differ_in_extent(full, scan) for scan in scans)):
         return [levels]
     scenes: list[list[Level]] = []
     for level in levels:
-        if same := [scene for scene in scenes if _same_region(scene[0][0], level[0])]:
+        near = [scene for scene in scenes if _same_region(scene[0][0], level[0])]
+        if same := [scene for scene in near if not _differ_in_extent(scene[0][0], level[0])]:
             same[0].append(level)
-        else:
+        elif not near or _is_scan(level[0]):
             scenes.append([level])
     return sorted(scenes, key=lambda scene: -math.prod(scene[0][0].size))
+
+
+def _downsample(full: DicomImage, image: DicomImage) -> float | None:
+    stated = image.mpp[0] / full.mpp[0] if image.mpp and full.mpp else None
+    padding = max(image.required("Columns"), image.required("Rows"))
+    return downsample_of(full.size, image.size, stated=stated, padding=padding)
+
+
+def _is_scan(image: DicomImage) -> bool:
+    return image.mpp is not None and image.mpp[0] <= COARSEST_SCAN_MPP
+
+
+def _differ_in_extent(full: DicomImage, image: DicomImage) -> bool:
+    """Whether they cover unlike areas of glass, so that `image` is no level of `full`."""
+    if not (full.mpp and image.mpp) or _downsample(full, image):
+        return False
+    microns = [np.multiply(each.size, each.mpp or 0) for each in (full, image)]
+    return not np.allclose(microns[1], microns[0], rtol=0.1)
 
 
 def _levels(images: Iterable[DicomImage]) -> list[Level]:

@@ -1,5 +1,6 @@
 """Where the frames of a DICOM whole-slide image are, and how they are coded."""
 
+import contextlib
 import functools
 import mmap
 import os
@@ -23,6 +24,7 @@ _NATIVE = {uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian}
 # The other transfer syntaxes, and their decoders in imagecodecs.
 _LOSSLESS: dict[str, str] = {
     **dict.fromkeys(map(str, uid.JPEGLSTransferSyntaxes), "jpegls_decode"),
+    **dict.fromkeys(map(str, (uid.JPEGLossless, uid.JPEGLosslessSV1)), "jpeg8_decode"),
     **dict.fromkeys([f"1.2.840.10008.1.2.4.{n}" for n in (110, 111, 112)], "jpegxl_decode"),
 }
 # pydicom needs seconds to parse a data set for each of 100,000 frames, so their positions are
@@ -73,10 +75,12 @@ class DicomFrames(Segments):
             places.append(corners)
         frames, corners = np.concatenate(spans, axis=1), np.concatenate(places)
         tiled_full = self._images[0].header.get("DimensionOrganizationType") == "TILED_FULL"
-        if len(corners) == frames.shape[1] and not tiled_full:
-            index = np.zeros((3, self.count), np.int64)
-            index[:, self._grid_numbers(corners)] = frames
-            return index
+        if len(corners) == frames.shape[1]:
+            # A full level needs no positions. Sound ones count all the same, and others do not.
+            with contextlib.suppress(SlideError) if tiled_full else contextlib.nullcontext():
+                index = np.zeros((3, self.count), np.int64)
+                index[:, self._grid_numbers(corners)] = frames
+                return index
         if frames.shape[1] > self.count and frames.shape[1] % self.count == 0:
             raise several_planes(self.path)
         if frames.shape[1] != self.count:
@@ -108,6 +112,8 @@ class DicomFrames(Segments):
         return edges, corners
 
     def _grid_numbers(self, corners: Array) -> Array:
+        if not ((corners + 1) % (self.width, self.height)).any():  # its writer counted from 0
+            corners = corners + 1
         cells, off_grid = np.divmod(corners, (self.width, self.height))
         numbers: Array = cells[:, 1] * self.across + cells[:, 0]
         if off_grid.any() or cells.min() < 0 or (corners >= self.size).any():

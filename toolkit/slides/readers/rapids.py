@@ -112,6 +112,7 @@ def has_gpu() -> bool:
 def _is_safe(level: TiffSegments) -> bool:
     page = level.page
     plain = page.samplesperpixel == 3 and page.planarconfig == 1 and page.predictor == 1
+    plain &= page.dtype == np.uint8
     return bool(page.is_tiled and plain and page.compression in SAFE_COMPRESSIONS)
 
 

@@ -58,9 +58,21 @@ def _is_odd_leica(file: TiffFile) -> bool:
 
 def _open(path: Path) -> TiffFile:
     try:
-        return TiffFile(path)
+        file = TiffFile(path)
+        if not _repeats_its_description(file):
+            return file
+        file.close()
+        return TiffFile(path, is_shaped=False, is_imagej=False)
     except TiffFileError as error:
         raise Unsupported(
             f"{path} is not a slide that can be read, or is cut off ({error}). "
             "Copy it again, or convert it to OME-TIFF."
         ) from error
+
+
+def _repeats_its_description(file: TiffFile) -> bool:
+    """libvips copies its source's description to each level, where it gives a wrong layout."""
+    if not (file.is_shaped or file.is_imagej) or len(file.pages) < 2:
+        return False
+    first, second = file.pages.first, file.pages[1].aspage()
+    return first.description == second.description and first.shape != second.shape

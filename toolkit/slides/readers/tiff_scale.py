@@ -5,6 +5,7 @@ import re
 from tifffile import RESUNIT, TiffPage
 
 from toolkit.slides.readers.ome import MICRONS
+from toolkit.slides.scale import is_plausible
 
 _MICRONS_PER_UNIT = {
     RESUNIT.INCH: 25_400.0,
@@ -19,9 +20,11 @@ def stated_mpp(page: TiffPage) -> tuple[float, float] | None:
     if page.description.startswith("Aperio"):
         found = re.search(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+)", page.description)
         return (mpp := float(found[1].replace(",", ".")), mpp) if found else None
-    unit = _MICRONS_PER_UNIT.get(page.resolutionunit)  # type: ignore[call-overload]
-    if imagej := page.parent.imagej_metadata:
-        unit = MICRONS.get(imagej.get("unit", "").replace("\\u00B5", "µ"), unit)
-    if not unit or "XResolution" not in page.tags or not all(page.resolution):
+    if "XResolution" not in page.tags or not all(page.resolution):
         return None
-    return unit / page.resolution[0], unit / page.resolution[1]
+    imagej = (page.parent.imagej_metadata or {}).get("unit", "").replace("\\u00B5", "µ")
+    tagged = _MICRONS_PER_UNIT.get(page.resolutionunit)  # type: ignore[call-overload]
+    x, y = page.resolution
+    # A converter may keep ImageJ's description, and write the resolution in its own unit.
+    scales = [(unit / x, unit / y) for unit in (MICRONS.get(imagej), tagged) if unit]
+    return max(scales, key=lambda scale: is_plausible(scale[0]), default=None)

@@ -112,6 +112,11 @@ def _take_description(described: list[OmeImage], series: TiffPageSeries) -> OmeI
 
 
 def _problem(file: TiffFile, series: TiffPageSeries, ome: OmeImage | None) -> str:
+    if ome and ome.of_dyes:
+        return (
+            "has a channel for each dye, so it is not a brightfield scan in RGB. Export it as "
+            "that, or leave it out"
+        )
     stacked = any(size > 1 for axis, size in series.sizes.items() if axis not in _PLANE_AXES)
     # The XML of files from libvips has no TiffData, so tifffile does not know pages for channels.
     grey = series.keyframe.samplesperpixel == 1

@@ -12,12 +12,13 @@ from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffFrame, Ti
 
 from formats.errors import SlideError
 from formats.tensors import Array
-from toolkit.slides.codecs.colour import looks_like_ycbcr, ycbcr_to_rgb
+from toolkit.slides.codecs.colour import looks_like_ycbcr, to_8_bits, white_level, ycbcr_to_rgb
 from toolkit.slides.codecs.jpeg import decode_grey
 from toolkit.slides.readers.segments import Segments
 from toolkit.slides.slide import MAX_PIECE_PIXELS, Unsupported, check_size
 
 _RAW_STRIP_ROWS = 64
+_DEPTH_SAMPLES = 16
 _JPEG_2000 = {33003, 33004, 33005, 34712}
 
 
@@ -33,9 +34,11 @@ class TiffSegments(Segments):
         separate = page.planarconfig == PLANARCONFIG.SEPARATE and page.samplesperpixel > 1
         self._planes = page.samplesperpixel if separate else len(pages)
         self._samples = 1 if separate else page.samplesperpixel
-        if self._samples == 3 and page.compression == COMPRESSION.JPEG:
+        self._deep = page.dtype == np.uint16
+        interleaved_bytes = self._samples == 3 and not self._deep
+        if interleaved_bytes and page.compression == COMPRESSION.JPEG:
             self.codec, self.jpeg_tables = "jpeg", page.jpegtables or b""
-        elif self._samples == 3 and page.compression in _JPEG_2000:
+        elif interleaved_bytes and page.compression in _JPEG_2000:
             self.codec = "jpeg2000"
         self.tagged_ycbcr = page.photometric == PHOTOMETRIC.YCBCR or (
             page.compression == COMPRESSION.APERIO_JP2000_YCBC and page.parent.is_svs
@@ -61,6 +64,8 @@ class TiffSegments(Segments):
 
     def _decode_other(self, number: int) -> Array:
         pixels = self._components(number)
+        if self._deep:
+            return to_8_bits(pixels[..., :3], self._white)
         return ycbcr_to_rgb(pixels) if self._holds_ycbcr else pixels
 
     @functools.cached_property
@@ -68,12 +73,22 @@ class TiffSegments(Segments):
         """Bio-Formats tags a page as YCbCr even where its planes are red, green and blue."""
         if not self.tagged_ycbcr:
             return False
-        samples = []
-        for number in self.samples():
-            with contextlib.suppress(ValueError, RuntimeError):
-                samples.append(self._components(number)[..., :3])
-        seen = looks_like_ycbcr(samples) if samples else None
+        seen = looks_like_ycbcr(samples) if (samples := self._sampled_components()) else None
         return not self.page.parent.is_ome if seen is None else seen
+
+    @functools.cached_property
+    def _white(self) -> int:
+        stored = np.flatnonzero(self.lengths[: self.count])
+        spread = stored[:: max(len(stored) // _DEPTH_SAMPLES, 1)].tolist()
+        return white_level(self._sampled_components(*spread))
+
+    def _sampled_components(self, *further: int) -> list[Array]:
+        samples = []
+        for number in {*self.samples(), *further}:
+            with contextlib.suppress(ValueError, RuntimeError):
+                width, height = self.extent(number)[2:]
+                samples.append(self._components(number)[:height, :width, :3])
+        return samples
 
     def _components(self, number: int) -> Array:
         planes = [self._decode_plane(number + p * self.count) for p in range(self._planes)]
@@ -85,8 +100,10 @@ class TiffSegments(Segments):
         data, extent = self._bytes(number), self.extent(number)
         if self._raw:
             shape = extent.height, self.width, self._samples
-            return np.frombuffer(data, np.uint8, count=int(np.prod(shape))).reshape(shape)
-        if self._samples == 1 and self.page.compression == COMPRESSION.JPEG:
+            words = f"{self.page.parent.byteorder}u{1 + self._deep}"
+            stored = np.frombuffer(data, words, count=int(np.prod(shape))).reshape(shape)
+            return stored.astype(self.page.dtype, copy=False)
+        if self._samples == 1 and self.page.compression == COMPRESSION.JPEG and not self._deep:
             tables, least = self.page.jpegtables or b"", extent[2:]
             return decode_grey(data, tables, least, (self.width, self.height))
         place = number % len(self.page.dataoffsets)
@@ -96,7 +113,7 @@ class TiffSegments(Segments):
 
     def _split_single_strip(self) -> None:
         """An uncompressed image in one strip can be read a few rows at a time."""
-        row_bytes = self.width * self._samples
+        row_bytes = self.width * self._samples * (1 + self._deep)
         starts = np.arange(0, self.height, _RAW_STRIP_ROWS)
         lengths = np.minimum(_RAW_STRIP_ROWS, self.height - starts) * row_bytes
         self._offsets = (self._offsets[:, None] + starts * row_bytes).ravel()
@@ -104,14 +121,15 @@ class TiffSegments(Segments):
 
     def _check_encoding(self, pages: int) -> None:
         page, channels = self.page, pages * self.page.samplesperpixel
-        if page.dtype != np.uint8 or channels not in (3, 4):
+        has_alpha = channels == 4 and page.photometric != PHOTOMETRIC.MINISBLACK
+        if page.dtype not in (np.uint8, np.uint16) or not (channels == 3 or has_alpha):
             raise SlideError(
                 f"{self.path} has {channels} channels of {page.dtype}, so it is not a brightfield "
-                "scan in 8-bit RGB. Export it as that, or leave it out."
+                "scan in RGB. Export it as that, or leave it out."
             )
         colours: set[int] = {PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK}
         whole_planes = self._samples == 1 and page.compression in {COMPRESSION.JPEG, *_JPEG_2000}
-        if self.codec or whole_planes or page.subsampling in (None, (1, 1)):
+        if self.codec or whole_planes or (page.subsampling in (None, (1, 1)) and not self._deep):
             colours.add(PHOTOMETRIC.YCBCR)
         if page.compression not in TIFF.DECOMPRESSORS or page.photometric not in colours:
             raise Unsupported(

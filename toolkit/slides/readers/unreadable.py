@@ -1,4 +1,4 @@
-"""Slide formats without an open reader. Their owners hear which, and what converts them."""
+"""Slide formats without a reader here. Their owners hear which, and what converts them."""
 
 from pathlib import Path
 
@@ -20,6 +20,8 @@ FORMATS = {
     ".mdsx": ("Motic MDSX", _VIEWER),
     ".ibl": ("Intemedic IBL", _VIEWER),
     ".tmap": ("Unic TMAP", _VIEWER),
+    ".zarr": ("Zarr", "raw2ometiff, or with QuPath's export as OME-TIFF"),
+    ".jp2": ("JP2", "`vips tiffsave IN OUT.tif --tile --pyramid --compression jpeg`"),
 }
 
 
