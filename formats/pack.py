@@ -1,26 +1,33 @@
 """A pack: many bags in one safetensors file, for sending. It holds no paths and runs no code."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from formats import tensors
+from formats import envelope, signatures, tensors
 from formats.bag import Bag
+from formats.envelope import Envelope, Outgoing, Seal
 from formats.errors import Refused, SlideError
-from formats.files import atomic, parse_json
+from formats.files import parse_json
 from formats.recipe import ENCODER_SAW, Recipe
 from formats.records import VALUE, Checksum, Count, Details, Name, Record
+from formats.signatures import Signature
+from formats.tensors import Array
 from formats.version import tag
 
 MAX_PACK_BYTES = 16 << 30
-SEAL = 32  # the file ends in the SHA-256 of all the bytes before it
 KEY_ID = "key_id"  # the detail that carries a pack's `key_id` into a merged dataset
 Site = Annotated[str, Meta(pattern=r"^[^/\x00-\x1f]{1,100}$")]
+PackId = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
+_LARGE = ("prototypes", "exemplars")
 
 
 class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -45,31 +52,40 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Index(Struct, frozen=True, kw_only=True):
     """The JSON document in a pack's `index` tensor. `made_with` lists accepted differences.
 
-    `key_id` names the key behind the pseudonyms, without revealing it.
+    `key_id` names the key behind the pseudonyms, without revealing it. `replaces` has the `id`
+    of each earlier pack of the site that this one takes the place of.
     """
 
     format: str = tag("pack")
     site: Site
     key_id: Name | None = None
+    id: PackId | None = None
+    replaces: tuple[PackId, ...] = ()
     recipe: Recipe
     made_with: dict[Name, list[str]] = {}
     slides: list[Entry]
 
 
+class Provenance(Struct, frozen=True, kw_only=True):
+    """Which pack some slides came in.
+
+    A pack of version 1.0 does not tell its order among others: its `id` is from its checksum.
+    """
+
+    site: Site
+    id: PackId
+    tells_order: bool
+    replaces: tuple[PackId, ...] = ()
+    signature: Signature | None = None
+
+
 def is_pack(path: Path) -> bool:
     """A pack may have any name. Its header opens with its format."""
-    return tensors.has_kind(path, "pack")
+    return envelope.has_kind(path, "pack")
 
 
 def read_index(path: Path) -> Index:
-    """A pack's index, without its bags and unchecked."""
-    if not is_pack(path):
-        raise Refused(
-            f"{path} is not a pack. Give a file that `toolkit pack` wrote, or a folder that a "
-            "step wrote with --out. If it should be one, ask its sender for a new copy."
-        )
-    if path.stat().st_size > MAX_PACK_BYTES:
-        raise Refused(f"{path} is past the limit of 16 GiB for a pack. Send it in parts.")
+    """The index of a pack that is not encrypted, without its bags and unchecked."""
     document = tensors.read(path, "pack", only=["index"]).get("index", np.empty(0))
     return parse_json(document.tobytes(), Index, "pack", path)
 
@@ -78,12 +94,10 @@ def bag_checksum(bag: Bag) -> str:
     return hashlib.sha256(b"".join(a.tobytes() for a in bag.tensors().values())).hexdigest()
 
 
-def write_pack(path: Path, index: Index, bags: Sequence[Bag]) -> None:
-    parts = [bag.tensors() for bag in bags]
-    arrays = {
-        name: np.concatenate([part[name] for part in parts if name in part])
-        for name in {name for part in parts for name in part}
-    }
+def write_pack(
+    path: Path, index: Index, bag_of: Callable[[Entry], Bag], seal: Seal | None = None
+) -> None:
+    """Write the bags of an index one by one, so that they need not fit in memory."""
     document = msgspec.json.encode(index)
     try:
         msgspec.json.decode(document, type=Index)
@@ -91,55 +105,78 @@ def write_pack(path: Path, index: Index, bags: Sequence[Bag]) -> None:
         raise Refused(
             f"{path} cannot be written: {error}. Shorten or simplify that name."
         ) from error
-    arrays["index"] = np.frombuffer(document, np.uint8)
-    arrays["sha256"] = np.zeros(SEAL, np.uint8)  # stored last: the narrowest type, then by name
-    body = memoryview(tensors.encode(arrays, "pack"))[:-SEAL]
-    with atomic(path) as temporary, temporary.open("wb") as file:
-        file.writelines([body, hashlib.sha256(body).digest()])
+    rows, dim = sum(entry.rows for entry in index.slides), index.recipe.dim or 0
+    exemplar_rows = sum(entry.exemplar_rows for entry in index.slides)
+    if 4 * dim * (rows + exemplar_rows) + 12 * rows + len(document) > 0.999 * MAX_PACK_BYTES:
+        raise Refused(f"{path} would be past the limit of 16 GiB for a pack. Send it in parts.")
+
+    def pieces(name: str) -> Iterator[Array]:
+        for entry in index.slides:
+            bag = bag_of(entry)
+            if bag_checksum(bag) != entry.sha256:
+                raise Refused(f"The bags changed while {path} was written. Pack them again.")
+            if (piece := getattr(bag, name)) is not None:
+                yield piece
+
+    counts, spread, row = np.empty(rows, np.int64), np.empty(rows, np.float32), 0
+    for bag in map(bag_of, index.slides):
+        own = slice(row, row := row + len(bag.counts))
+        counts[own], spread[own] = bag.counts, bag.spread
+    small: dict[str, Array] = {"counts": counts, "spread": spread}
+    small["index"] = np.frombuffer(document, np.uint8)
+    parts = {name: Outgoing.of(array) for name, array in small.items()}
+    for name, count in zip(_LARGE, (rows, exemplar_rows), strict=True):
+        if count:
+            parts[name] = Outgoing(np.dtype(np.float32), (count, dim), pieces(name))
+    envelope.write(path, "pack", parts, seal or Seal())
 
 
 class Pack:
-    """An opened pack. It is untrusted: call `require_whole` before using its bags."""
+    """An opened pack. It is untrusted: call `require_whole` before using its bags.
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.index = path, read_index(path)
-        arrays = tensors.read(path, "pack")
-        self.recipe = self.index.recipe
-        try:
-            self.bags = dict(self._split(Bag.from_tensors(arrays)))
-        except (SlideError, IndexError) as error:
-            raise Refused(f"{path} is damaged: {error}. Ask its sender for a new copy.") from error
-        self.records = {entry.slide_id: self._record(entry) for entry in self.index.slides}
+    A `streamed` pack holds no bags in memory. Take them in the index's order, as going back in an
+    encrypted file means decrypting it again.
+    """
 
-    def _split(self, whole: Bag) -> Iterator[tuple[str, Bag]]:
-        entries, row, exemplar = self.index.slides, 0, 0
-        if len({entry.slide_id for entry in entries}) != len(entries):
-            raise SlideError("it lists a slide twice")
-        for entry in entries:
-            rows = slice(row, row := row + entry.rows)
-            extra = slice(exemplar, exemplar := exemplar + entry.exemplar_rows)
-            exemplars = None if whole.exemplars is None else whole.exemplars[extra]
-            yield (
-                entry.slide_id,
-                Bag(whole.prototypes[rows], whole.counts[rows], whole.spread[rows], exemplars),
+    def __init__(self, path: Path, *, streamed: bool = False) -> None:
+        if not is_pack(path):
+            raise Refused(
+                f"{path} is not a pack. Give a file that `toolkit pack` wrote, or a folder that a "
+                "step wrote with --out. If it should be one, ask its sender for a new copy."
             )
-        if row != whole.counts.size:
-            raise SlideError(f"its index lists {row} rows, and it holds {whole.counts.size}")
+        if path.stat().st_size > MAX_PACK_BYTES:
+            raise Refused(f"{path} is past the limit of 16 GiB for a pack. Send it in parts.")
+        self.path, self.stamp = path, envelope.stamp(path)
+        self.envelope = found = Envelope(path, "pack", skip=_LARGE if streamed else ())
+        document = found.tensors.pop("index", np.empty(0)).tobytes()
+        self.index = index = parse_json(document, Index, "pack", path)
+        self.recipe, self.bags = index.recipe, _Bags(found, index.slides)
+        self.provenance = Provenance(
+            site=index.site,
+            id=index.id or (found.checksum or "")[:16],
+            tells_order=index.id is not None,
+            replaces=index.replaces,
+            # `damage` has more to say of a file that misses its checksum.
+            signature=signatures.checked(found.signature, index.site, path)
+            if found.intact
+            else None,
+        )
 
-    def _record(self, entry: Entry) -> Record:
-        details: Details = {
-            name: ", ".join(values) for name, values in self.index.made_with.items()
-        }
+    @cached_property
+    def records(self) -> dict[str, Record]:
+        shared: Details = {name: ", ".join(values) for name, values in self.index.made_with.items()}
         if self.index.key_id:
-            details[KEY_ID] = self.index.key_id
-        if entry.encoder_saw:
-            details[ENCODER_SAW] = 1
-        details |= {VALUE + name: value for name, value in entry.values.items()}
+            shared[KEY_ID] = self.index.key_id
+        return {entry.slide_id: self._record(entry, shared) for entry in self.index.slides}
+
+    def _record(self, entry: Entry, shared: Details) -> Record:
+        own: Details = {ENCODER_SAW: 1} if entry.encoder_saw else {}
+        own |= {VALUE + name: value for name, value in entry.values.items()}
         return Record(
             slide_id=entry.slide_id,
             n_tiles=entry.n_tiles,
             source=entry.sha256,
-            details=details,
+            details=shared | own if own else shared,
             label=entry.label,
             case_id=entry.case_id,
             site=entry.site or self.index.site,
@@ -147,18 +184,14 @@ class Pack:
 
     def damage(self) -> list[str]:
         """Each damaged slide by name, and whether the file as a whole has changed."""
-        found, clustering = [], self.recipe.clustering
+        found, k = [], self.recipe.clustering.k if self.recipe.clustering else 0
         for entry in self.index.slides:
-            bag = self.bags[entry.slide_id]
             try:
-                if bag_checksum(bag) != entry.sha256:
-                    raise SlideError("the bag does not match its checksum")
-                k = clustering.k if clustering else 0
+                bag = self.bags.checked(entry.slide_id)
                 bag.check(dim=self.recipe.dim, k=k, n_tiles=entry.n_tiles)
             except SlideError as error:
                 found.append(f"{entry.slide_id}: {error}")
-        data = memoryview(self.path.read_bytes())
-        if hashlib.sha256(data[:-SEAL]).digest() != data[-SEAL:]:
+        if not self.envelope.intact:
             found.append("the file does not match its checksum")
         return found
 
@@ -168,3 +201,65 @@ class Pack:
                 f"{self.path} is damaged ({'; '.join(found[:3])}). Ask its sender for a new copy."
             )
         return self
+
+
+class _Bags(Mapping[str, Bag]):
+    """A pack's bags by id, from memory or from its file."""
+
+    def __init__(self, found: Envelope, entries: list[Entry]) -> None:
+        self._found, self._entries = found, entries
+        self._numbers = {entry.slide_id: number for number, entry in enumerate(entries)}
+        if any(a >= b for a, b in itertools.pairwise(entry.slide_id for entry in entries)):
+            raise found.damaged("it lists a slide twice, or out of order")
+        self._rows = [0, *itertools.accumulate(entry.rows for entry in entries)]
+        self._extras = [0, *itertools.accumulate(entry.exemplar_rows for entry in entries)]
+        listed = dict.fromkeys(("prototypes", "counts", "spread"), self._rows[-1])
+        if self._extras[-1] or "exemplars" in found.places:
+            listed["exemplars"] = self._extras[-1]
+        for name, rows in listed.items():
+            if name not in found.places or found.places[name].shape[:1] != (rows,):
+                raise found.damaged(f"it does not hold the {rows} rows of {name} that it lists")
+        self._names, self._lock = list(listed), threading.Lock()
+        self._files: dict[str, BinaryIO] = {}
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._numbers)
+
+    def __getitem__(self, slide_id: str) -> Bag:
+        if "prototypes" in self._found.tensors:
+            return self._bag(self._numbers[slide_id])
+        return self.checked(slide_id)  # the file may have changed since it was opened
+
+    def __del__(self) -> None:
+        for file in getattr(self, "_files", {}).values():
+            file.close()
+
+    def checked(self, slide_id: str) -> Bag:
+        bag = self._bag(number := self._numbers[slide_id])
+        if bag_checksum(bag) != self._entries[number].sha256:
+            raise SlideError("the bag does not match its checksum")
+        return bag
+
+    def _bag(self, number: int) -> Bag:
+        return Bag.from_tensors({name: self._tensor(name, number) for name in self._names})
+
+    def _tensor(self, name: str, number: int) -> Array:
+        first, end = (self._extras if name == "exemplars" else self._rows)[number : number + 2]
+        if name in self._found.tensors:
+            return self._found.tensors[name][first:end]
+        place = self._found.places[name]
+        rows = np.zeros((end - first, *place.shape[1:]), place.type)
+        if not rows.size:
+            return rows
+        with self._lock:
+            if name not in self._files:
+                self._files[name] = envelope.open_plain(self._found.path, self._found.keys)
+            file = self._files[name]
+            file.seek(self._found.start + place.data_offsets[0] + first * rows.strides[0])
+            file.readinto(rows.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]
+            if end == place.shape[0]:
+                self._files.pop(name).close()
+        return rows

@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 
 from formats.files import write_json
+from formats.inputs import Inputs
 from formats.model import ModelMetadata
 from formats.pack import Index
-from formats.records import Header, Outdated, Record, Roster, Tile
+from formats.records import Header, Outdated, Record, Removal, Roster, Tile
 from formats.run import Metrics, RunHeader
 from formats.version import MAJOR
 
@@ -18,6 +19,8 @@ DOCUMENTS = {
     "record": Record,
     "roster": Roster,
     "outdated": Outdated,
+    "removal": Removal,
+    "inputs": Inputs,
     "tile": Tile,
     "pack": Index,
     "model": ModelMetadata,

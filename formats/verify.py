@@ -7,9 +7,12 @@ import polars as pl
 
 from formats.dataset import DATA_FILES, MANIFEST, Dataset, read_record, why_outdated
 from formats.errors import Refused, SlideError
+from formats.inputs import unfinished
+from formats.keys import KeyNeeded
 from formats.manifest import tabulate
 from formats.pack import Pack
 from formats.records import Record
+from formats.removal import remains
 from formats.run import is_run, run_damage
 from formats.version import NewerFormat
 
@@ -19,8 +22,10 @@ def verify(path: Path) -> list[str]:
     try:
         if is_run(path):
             return run_damage(path)
-        return Pack(path).damage() if path.is_file() else _dataset_damage(Dataset(path))
-    except NewerFormat:
+        if path.is_file():
+            return Pack(path, streamed=True).damage()
+        return _dataset_damage(Dataset(path))
+    except (NewerFormat, KeyNeeded):
         raise
     except Refused as error:
         return [str(error)]
@@ -39,11 +44,15 @@ def _dataset_damage(dataset: Dataset) -> list[str]:
             _check_slide(dataset, record)
         except (SlideError, Refused) as error:
             found.append(f"{record.slide_id}: {error}")
+    found += [
+        f"{path} belongs to a removed slide. Repeat `toolkit remove` to finish."
+        for path in remains(dataset.path, dataset.removed)
+    ]
     if readable:
         dataset.stored = {record.slide_id: record for record in records}  # read once
         failed = {name: note for name, note in dataset.outdated.items() if note.failure}
         found += [f"{name}: {why_outdated(note)}" for name, note in failed.items()]
-        found += dataset.unfinished() + _manifest_damage(dataset, records)
+        found += unfinished(dataset) + _manifest_damage(dataset, records)
     return found
 
 

@@ -7,7 +7,7 @@ from formats.errors import Refused
 
 MAJOR = 1
 # A kind that gained nothing keeps its minor version, so that the same data keeps the same bytes.
-MINORS = dict.fromkeys(("roster", "outdated", "pack", "model", "metrics"), 1)
+MINORS = dict.fromkeys(("roster", "outdated", "inputs", "pack", "model", "metrics"), 1)
 
 
 class NewerFormat(Refused):

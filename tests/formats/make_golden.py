@@ -12,12 +12,16 @@ from pathlib import Path
 import polars as pl
 
 import toolkit
+from formats.dataset import Dataset
 from formats.manifest import rebuild
+from formats.removal import remove_slides
 from formats.writer import SlideWriter
 from tests.support import bag_dataset, feature_dataset, random_features
 
 
 def main(out):
+    for name in ("run", "outdated", "merged"):
+        shutil.rmtree(out / name, ignore_errors=True)
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
         work = Path()
         slides = {f"s{i}": random_features(i, 20, 8) + 3 * (i % 2) for i in range(12)}
@@ -36,8 +40,12 @@ def main(out):
         writer = SlideWriter(out / "outdated", "b")
         writer.mark_outdated(writer.result(), "Its features are damaged.")
         rebuild(out / "outdated")
-    for lock in out.glob("*/.lock"):
+
+        toolkit.merge(out / "bags.pack", out / "merged")
+        remove_slides(out / "merged", list(Dataset(out / "merged").records)[1:])
+    for lock in out.glob("**/.lock"):
         lock.unlink()
+    (out / "merged" / ".merge").rmdir()
 
 
 if __name__ == "__main__":

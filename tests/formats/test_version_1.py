@@ -136,7 +136,8 @@ def documents(kind):
         return [load_file(path)["index"].tobytes() for path in root.rglob("*.pack")]
     if kind == "model":
         return [load_file(path)["card"].tobytes() for path in root.rglob("mo*.safetensors")]
-    folder = {"record": "records", "roster": "rosters", "outdated": "outdated/outdated"}.get(kind)
+    folders = {"record": "records", "roster": "rosters", "removal": "removed"}
+    folder = (folders | {"outdated": "outdated/outdated"}).get(kind)
     return [path.read_bytes() for path in root.rglob(f"{folder}/*" if folder else f"{kind}.json")]
 
 

@@ -80,8 +80,6 @@ def test_identity_is_site_and_id(tmp_path):
     ]
     assert verify(tmp_path / "merged") == []
     assert merge(packs, tmp_path / "merged").skipped == 8
-    with pytest.raises(Refused, match="Give every input again"):
-        merge(packs[:1], tmp_path / "merged")
     with pytest.raises(Refused, match="each have a slide slide_000"):
         merge([tmp_path / "a" / "bags", tmp_path / "b" / "bags"], tmp_path / "clash")
 

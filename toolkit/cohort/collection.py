@@ -1,6 +1,7 @@
 """Several datasets and packs as one checked list of slides."""
 
 import functools
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,13 +10,17 @@ from pathlib import Path
 
 from msgspec import structs
 
+from formats import signatures
 from formats.bag import Bag
 from formats.dataset import Dataset
 from formats.errors import Refused, SlideError
-from formats.pack import KEY_ID, Pack
+from formats.inputs import read_inputs, unfinished
+from formats.keys import keyring
+from formats.pack import KEY_ID, Pack, Provenance
 from formats.recipe import Recipe, join
 from formats.records import Kind, Record
 from formats.tensors import Tensors
+from toolkit.cohort import succession
 from toolkit.cohort.fingerprints import Fingerprint, Fingerprints
 from toolkit.tables.ids import spelling_key
 
@@ -26,13 +31,18 @@ log = logging.getLogger(__name__)
 class SlideEntry:
     """A slide. `load` gives its tensors, if its record is ok, or raises SlideError.
 
-    `pack_site` is the hospital whose pack it came in.
+    `pack_site` is the hospital whose pack it came in, and `pack` that pack, where it is known.
     """
 
     record: Record
     load: Callable[[], Tensors]
     origin: Path
     pack_site: str | None = None
+    pack: Provenance | None = None
+
+    @property
+    def bare_id(self) -> str:
+        return self.record.slide_id.removeprefix(f"{self.pack_site}/")
 
     def tensors(self) -> Tensors:
         """For a step that cannot go on without this slide."""
@@ -79,37 +89,71 @@ class Collection:
 
 
 def open_collection(
-    inputs: Sequence[Path | Dataset], *, assume_compatible: bool = False, qualify: bool = False
+    inputs: Sequence[Path | Dataset],
+    *,
+    assume_compatible: bool = False,
+    qualify: bool = False,
+    streamed: bool = False,
 ) -> Collection:
     """Open feature datasets, or bag datasets and packs, that were made the same way.
 
-    With several inputs, or with `qualify`, a pack's ids become `site/id`.
+    With several inputs, or with `qualify`, a pack's ids become `site/id`. `streamed` keeps packs
+    out of memory, for a caller that takes the slides in their order.
     """
     if not inputs:
         raise Refused("No input was given. Name a dataset or a pack.")
     qualify = qualify or len(inputs) > 1
     parts = {
         str(source.path if isinstance(source, Dataset) else source): open_input(
-            source, qualify=qualify
+            source, qualify=qualify, streamed=streamed
         )
         for source in inputs
     }
     return combine(parts, assume_compatible=assume_compatible)
 
 
-def open_input(source: Path | Dataset, *, qualify: bool = False) -> Collection:
-    if isinstance(source, Path) and source.is_file():
-        return _open_pack(source, qualify=qualify)
-    dataset = (Dataset(source) if isinstance(source, Path) else source).require("features", "bags")
+def open_input(
+    source: Path | Dataset, *, qualify: bool = False, streamed: bool = False
+) -> Collection:
+    if not isinstance(source, Dataset) and source.is_file():
+        return open_pack(Pack(source, streamed=streamed), qualify=qualify)
+    dataset = source if isinstance(source, Dataset) else Dataset(source)
+    if read_inputs(dataset.path) and (owed := unfinished(dataset)):
+        raise Refused(f"{dataset.path} is unfinished: {' '.join(owed)}")
+    collection = entries_of(dataset.require("features", "bags"))
+    return replace(collection, entries=with_signers_checked(collection.entries))
+
+
+def entries_of(dataset: Dataset) -> Collection:
+    """A dataset's slides, whether or not it is whole and current."""
+    merged = read_inputs(dataset.path)
+    packs = {name: each.pack for each in (merged.inputs if merged else ()) for name in each.slides}
 
     def load(record: Record) -> Tensors:
         return dataset.bag(record).tensors() if dataset.kind == "bags" else dataset.tensors(record)
 
     entries = [
-        SlideEntry(record, functools.partial(load, record), dataset.path, _site_in(record.slide_id))
-        for record in dataset.records.values()
+        SlideEntry(r, functools.partial(load, r), dataset.path, _site_in(name), packs.get(name))
+        for name, r in dataset.records.items()
     ]
     return Collection(dataset.kind, dataset.recipe, entries)
+
+
+def with_signers_checked(entries: list[SlideEntry]) -> list[SlideEntry]:
+    """Hold the packs behind a merged dataset to `--signers`, by the signatures that it keeps."""
+    if keyring().signers is None:
+        return entries
+
+    @functools.cache
+    def checked(pack: Provenance | None, site: str, origin: Path) -> Provenance | None:
+        name = f"The pack of {site} in {origin}"
+        signature = signatures.checked(pack.signature if pack else None, site, name)
+        return pack and structs.replace(pack, signature=signature)
+
+    return [
+        replace(e, pack=checked(e.pack, e.pack_site, e.origin)) if e.pack_site else e
+        for e in entries
+    ]
 
 
 def combine(parts: dict[str, Collection], *, assume_compatible: bool) -> Collection:
@@ -120,7 +164,7 @@ def combine(parts: dict[str, Collection], *, assume_compatible: bool) -> Collect
     recipe = join(recipes, assume_compatible=assume_compatible)
     entries = [entry for part in parts.values() for entry in part.entries]
     if len(parts) > 1:
-        entries = _without_clashing_ids(parts)
+        entries = _without_replaced_packs(_without_clashing_ids(parts))
     whole = Collection(next(iter(parts.values())).kind, recipe, entries)
     if all(part.min_tiles == whole.min_tiles for part in parts.values()):
         return whole
@@ -151,22 +195,47 @@ def check_one_key_a_site(entries: Sequence[SlideEntry]) -> None:
             )
 
 
-def _open_pack(path: Path, *, qualify: bool) -> Collection:
-    pack = Pack(path).require_whole()
-    site = pack.index.site
+def open_pack(pack: Pack, *, qualify: bool) -> Collection:
+    site, bags = pack.require_whole().index.site, pack.bags
     prefix = f"{site}/" if qualify else ""
+
+    def load(slide_id: str) -> Tensors:
+        return bags[slide_id].tensors()
+
     entries = [
         SlideEntry(
-            structs.replace(
-                r, slide_id=prefix + r.slide_id, case_id=r.case_id and prefix + r.case_id
-            ),
-            pack.bags[r.slide_id].tensors,
-            path,
+            structs.replace(r, slide_id=prefix + name, case_id=r.case_id and prefix + r.case_id),
+            functools.partial(load, name),
+            pack.path,
             site,
+            pack.provenance,
         )
-        for r in pack.records.values()
+        for name, r in pack.records.items()
     ]
     return Collection("bags", pack.recipe, entries)
+
+
+def _without_replaced_packs(entries: list[SlideEntry]) -> list[SlideEntry]:
+    """Beside its successor, an older pack would bring back the slides that were withdrawn."""
+    slides: dict[tuple[Provenance, Path], set[str]] = {}
+    for entry in entries:
+        if entry.pack:
+            slides.setdefault((entry.pack, entry.origin), set()).add(entry.bare_id)
+    replaced, unsettled = set(), []
+    for a, b in itertools.permutations(slides, 2):
+        new, old = (a[0], slides[a]), (b[0], slides[b])
+        if succession.replaces(new, old):
+            replaced.add(b)
+            log.warning(
+                f"{a[1]} replaces the pack of {b[0].site} in {b[1]}, which is left out with "
+                f"{len(slides[b] - slides[a]):,} slides that the newer one does not have."
+            )
+        elif a[0].tells_order and a[0].id != b[0].id and succession.share_slides(new, old):
+            unsettled.append((a, b))
+    for a, b in unsettled:
+        if replaced.isdisjoint((a, b)):
+            raise succession.unknown_order(a[1], b[1], "Leave the older one out.")
+    return [entry for entry in entries if (entry.pack, entry.origin) not in replaced]
 
 
 def _site_in(slide_id: str) -> str | None:

@@ -20,6 +20,7 @@ from toolkit.cohort.cohort import CAUSES
 from toolkit.cohort.collection import open_collection
 from toolkit.cohort.labelling import label_slides
 from toolkit.packs import lookup
+from toolkit.packs.history import place_in_history
 from toolkit.packs.options import PackOptions
 from toolkit.packs.pseudonyms import Pseudonyms
 from toolkit.paths import optional_path
@@ -103,7 +104,11 @@ def pack_bags(
         made_with=_made_with([slide.record for slide in slides]),
         slides=[entry for entry, _ in packed],
     )
-    write_pack(out, index, [bag for _, bag in packed])
+    index = place_in_history(
+        index, frozenset(pseudonym("slide", slide.record.slide_id) for slide in slides), key
+    )
+    by_id = {entry.slide_id: bag for entry, bag in packed}
+    write_pack(out, index, lambda entry: by_id[entry.slide_id])
     table = key.with_name(out.name + lookup.SUFFIX)
     lookup.write_lookup(table, sorted(rows, key=lambda row: row[0]), index.site)
     log.info(f"pack: {len(slides)} slides in {out}. Keep {key} and {table}, and send neither.")

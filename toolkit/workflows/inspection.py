@@ -9,6 +9,7 @@ import msgspec
 
 from formats.dataset import Dataset
 from formats.files import digest
+from formats.inputs import unfinished
 from formats.pack import Pack
 from formats.records import MADE_WITH
 from formats.run import is_run, read_header, read_metrics, read_model
@@ -29,7 +30,7 @@ def inspect(path: StrPath) -> dict[str, Any]:
         "slides": len(records),
         **{status: statuses[status] for status in ("ok", "empty", "failed")},
         "tiles": sum(record.n_tiles for record in records),
-        "unfinished": source.unfinished() if isinstance(source, Dataset) else [],
+        "unfinished": unfinished(source) if isinstance(source, Dataset) else [],
         "recipe": msgspec.to_builtins(source.recipe),
         "fingerprint": digest(fingerprint),
         "unknown": [name for name, value in fingerprint.items() if value is None],

@@ -50,8 +50,14 @@ def merge(
     *,
     label_map: Renames | None = None,
     assume_compatible: bool = False,
+    prune: bool = False,
 ) -> Summary:
-    """Join packs and bag datasets into one. A pack's slides and patients become `site/id`."""
+    """Join packs and bag datasets into one. A pack's slides and patients become `site/id`.
+
+    A site's newer pack replaces its older one in `out`. Other earlier inputs stay, unless `prune`.
+    """
     paths, options = as_paths(inputs), LabelOptions(label_map=label_map or {})
     refuse_input_as_output(paths, Path(out))
-    return merging.merge(paths, Path(out), options, assume_compatible=assume_compatible)
+    return merging.merge(
+        paths, Path(out), options, assume_compatible=assume_compatible, prune=prune
+    )

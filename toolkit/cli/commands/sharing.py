@@ -34,7 +34,14 @@ MERGE = Command(
     "sharing:merge",
     "Join packs and bag datasets into one bag dataset.",
     {"INPUTS...": "Packs and bag datasets."},
-    {"Options": {**o.OUT_FOLDER, **o.pick(o.LABELS, "label_map"), **o.ASSUME}},
+    {
+        "Options": {
+            **o.OUT_FOLDER,
+            "prune": Option(bool, "Take out the slides of earlier inputs that are not named."),
+            **o.pick(o.LABELS, "label_map"),
+            **o.ASSUME,
+        }
+    },
     finish=output.status,
 )
 
