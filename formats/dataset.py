@@ -2,8 +2,6 @@
 
 import contextlib
 import itertools
-import os
-import urllib.parse
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +12,9 @@ from msgspec.structs import replace
 from formats import tensors
 from formats.bag import Bag
 from formats.commands import remove_command, step_command
-from formats.errors import Refused, SlideError, require_exists
+from formats.errors import Refused, SlideError, StorageError, require_exists
 from formats.files import digest, parse_json, sha256
+from formats.paths import fetched, follow_link, map_at
 from formats.records import (
     KEY_DIGITS,
     File,
@@ -41,7 +40,7 @@ DATA_FILES = {"features": "features.safetensors", "bags": "bag.safetensors"}
 OVERLAY = "overlay.jpg"
 ASSIGNMENTS = "assignments.safetensors"
 GUIDE = "guide.safetensors"
-_INPUT_AWAY = (OSError, Refused)  # a dataset is usable without its input
+_INPUT_AWAY = (OSError, Refused, StorageError)  # a dataset is usable without its input
 
 
 def is_dataset(path: Path) -> bool:
@@ -94,11 +93,14 @@ class Removed:
 
 
 def _documents(folder: Path, shape: type[T], kind: str) -> dict[Path, T]:
-    documents = {}
-    for path in sorted(folder.glob("*.json")):
+    def read(path: Path) -> T | None:
         with contextlib.suppress(FileNotFoundError):  # another call has dealt with it meanwhile
-            documents[path] = parse_json(path.read_bytes(), shape, kind, path)
-    return documents
+            return parse_json(path.read_bytes(), shape, kind, path)
+        return None
+
+    paths = sorted(folder.glob("*.json"))
+    found = zip(paths, map_at(folder, read, paths), strict=True)
+    return {path: document for path, document in found if document is not None}
 
 
 class Dataset:
@@ -133,8 +135,8 @@ class Dataset:
     @cached_property
     def stored(self) -> dict[str, Record]:
         """Every slide's record as it is on disk, by slide id and in that order."""
-        records = sorted(map(read_record, self.record_paths()), key=lambda r: r.slide_id)
-        return {record.slide_id: record for record in records}
+        records = map_at(self.path, read_record, self.record_paths())
+        return {record.slide_id: record for record in sorted(records, key=lambda r: r.slide_id)}
 
     def notes(self) -> dict[str, Outdated]:
         """Every note in `outdated/`. One applies only to the record with its `source`."""
@@ -245,8 +247,7 @@ class Dataset:
     def _input(self, upstream: Upstream | None) -> "Dataset | None":
         if upstream is None or upstream.location != location(self.path):
             return None
-        relative = os.fsdecode(urllib.parse.unquote_to_bytes(upstream.path))
-        source = Dataset((self.path / relative).resolve(), only=self._only)
+        source = Dataset(follow_link(self.path, upstream.path), only=self._only)
         own_step = {"features": "embedding", "bags": "clustering"}.get(self.kind)
         if own_step is None or source.kind == self.kind:
             return None
@@ -264,9 +265,15 @@ class Dataset:
             raise Refused(f"{self.path} is unfinished: {' '.join(owed)}")
         return self
 
-    def checked(self, record: Record, file: File) -> Path:
-        """The path of one of a slide's files, once it has matched its checksum."""
+    def checked(self, record: Record, file: File, *, fetch: bool = False) -> Path:
+        """The path of one of a slide's files, once it has matched its checksum.
+
+        With `fetch`, a path in a bucket holds the bytes that were checked.
+        """
         path = self.path / slide_folder(record.slide_id) / file.name
+        if fetch:
+            with contextlib.suppress(FileNotFoundError):
+                path = fetched(path)
         if not path.is_file() or path.stat().st_size != file.size or sha256(path) != file.sha256:
             cause = "does not match its checksum" if path.exists() else "is missing"
             raise SlideError(
@@ -287,7 +294,7 @@ class Dataset:
         file = next((file for file in record.files if file.name == name), None)
         if file is None:
             raise SlideError(f"{record.slide_id} has no {name} in {self.path}. Make it again.")
-        return tensors.read(self.checked(record, file), kind)
+        return tensors.read(self.checked(record, file, fetch=True), kind)
 
     def bag(self, record: Record) -> Bag:
         bag = Bag.from_tensors(self.tensors(record))
@@ -300,7 +307,7 @@ class Dataset:
         count = 0
         for file in record.files:
             if file.name.endswith(".tar"):
-                shard = read_shard(self.checked(record, file))
+                shard = read_shard(self.checked(record, file, fetch=True))
                 count += len(shard.images)
                 yield shard
         if count != record.n_tiles:

@@ -1,4 +1,4 @@
-"""The two ways in which input is turned down. Each message names the cause and the remedy."""
+"""The ways in which a call or a slide fails. Each message names the cause and the remedy."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +12,10 @@ class SlideError(Exception):
     """One slide cannot be processed. The others go on."""
 
 
+class StorageError(Exception):
+    """An object store has stopped serving. Not an OSError, which would pass for a missing file."""
+
+
 def listed(names: Iterable[str], limit: int = 5) -> str:
     """The first few names, for a message."""
     names = list(names)
@@ -21,4 +25,5 @@ def listed(names: Iterable[str], limit: int = 5) -> str:
 
 def require_exists(path: Path) -> None:
     if not path.exists():
-        raise Refused(f"{path} does not exist. Check the path, and in a container its mount.")
+        hint = "the URL" if "://" in str(path) else "the path, and in a container its mount"
+        raise Refused(f"{path} does not exist. Check {hint}.")

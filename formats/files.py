@@ -1,9 +1,9 @@
 """Whole files or none: atomic writes, checksums, and JSON documents."""
 
 import contextlib
-import functools
 import hashlib
 import os
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +12,8 @@ from typing import TypeVar
 import msgspec
 
 from formats.errors import Refused
+from formats.machine import machine
+from formats.storage.path import BucketPath
 from formats.version import check_tag
 
 T = TypeVar("T")
@@ -25,8 +27,14 @@ class _Tagged(msgspec.Struct):
 
 @contextlib.contextmanager
 def atomic(path: Path, *, sync: bool = True) -> Iterator[Path]:
-    """Yield a temporary path that becomes `path` if the block succeeds."""
-    temporary = path.with_name(f".{_machine()}-{os.urandom(8).hex()}.tmp")
+    """Yield a local, temporary path that becomes `path` if the block succeeds."""
+    if isinstance(path, BucketPath):
+        with unnamed_file() as temporary:
+            yield temporary
+            with temporary.open("rb") as file:
+                path.bucket.write(path.key, file, temporary.stat().st_size, sha256(temporary))
+        return
+    temporary = path.with_name(f".{machine()}-{os.urandom(8).hex()}.tmp")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         yield temporary
@@ -37,6 +45,13 @@ def atomic(path: Path, *, sync: bool = True) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def unnamed_file() -> Iterator[Path]:
+    """A file in TMPDIR that goes with this process, however that ends."""
+    with tempfile.TemporaryFile() as file:
+        yield Path("/dev/fd", str(file.fileno()))
+
+
 def remove_leftovers(folder: Path) -> None:
     """Delete the temporary files of writers that died. The caller holds the folder's lock.
 
@@ -45,18 +60,9 @@ def remove_leftovers(folder: Path) -> None:
     """
     for path in folder.glob(".*.tmp"):
         with contextlib.suppress(FileNotFoundError):
-            own = path.name.startswith(f".{_machine()}-")
+            own = path.name.startswith(f".{machine()}-")
             if own or time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
                 path.unlink()
-
-
-@functools.cache
-def _machine() -> str:
-    """The same in all containers that share a kernel, and so its locks."""
-    try:
-        return digest(Path("/proc/sys/kernel/random/boot_id").read_text())
-    except OSError:
-        return digest(os.uname().nodename)
 
 
 def flush_to_disk(path: Path) -> None:
@@ -65,6 +71,9 @@ def flush_to_disk(path: Path) -> None:
 
 
 def write_bytes(path: Path, data: bytes, *, sync: bool = True, private: bool = False) -> None:
+    if isinstance(path, BucketPath):
+        path.write_bytes(data)
+        return
     with atomic(path, sync=sync) as temporary:
         if private:
             temporary.touch(0o600)
@@ -96,6 +105,15 @@ def parse_json(data: bytes, shape: type[T], kind: str, path: Path) -> T:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def seal(path: Path) -> tuple[int, str]:
+    """The size and SHA-256 of a file that we have just written, once it is safely stored."""
+    if isinstance(path, BucketPath):
+        size, stated = path.bucket.stated_checksum(path.key)
+        return size, stated or sha256(path)
+    flush_to_disk(path)
+    return path.stat().st_size, sha256(path)
 
 
 def digest(value: object) -> str:

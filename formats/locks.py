@@ -1,4 +1,4 @@
-"""Locks on a folder. The kernel frees those of a process that dies."""
+"""Locks on a folder. The kernel frees those of a process that dies, and in a bucket they expire."""
 
 import fcntl
 import time
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from formats.errors import Refused
+from formats.storage.leases import lease
+from formats.storage.path import BucketPath
 
 LOCK = ".lock"
 
@@ -27,7 +29,7 @@ def _acquire(lock: Callable[[], None], while_held: Callable[[], None]) -> bool:
             return True
 
 
-def open_lock(folder: Path) -> BinaryIO:
+def _open_lock(folder: Path) -> BinaryIO:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         return (folder / LOCK).open("ab")
@@ -37,16 +39,26 @@ def open_lock(folder: Path) -> BinaryIO:
         ) from error
 
 
-@contextmanager
-def locked_byte(file: BinaryIO, byte: int) -> Iterator[bool]:
-    """Wait for one byte of a lock file. Yields whether the file system has locks."""
-    flags = fcntl.LOCK_EX | fcntl.LOCK_NB
-    locked = _acquire(lambda: fcntl.lockf(file, flags, 1, byte), lambda: None)
-    try:
-        yield locked
-    finally:
-        if locked:
-            fcntl.lockf(file, fcntl.LOCK_UN, 1, byte)
+class NumberedLocks:
+    """A folder's locks: bytes of its lock file or, in a bucket, leases."""
+
+    def __init__(self, folder: Path) -> None:
+        self._where = folder if isinstance(folder, BucketPath) else _open_lock(folder)
+
+    @contextmanager
+    def hold(self, number: int) -> Iterator[bool]:
+        """Wait for one. Yields whether a dead holder may have left temporary files."""
+        if isinstance(where := self._where, BucketPath):
+            with lease(where / f"{LOCK}s" / f"{number:x}", lambda: None):
+                yield False
+            return
+        flags = fcntl.LOCK_EX | fcntl.LOCK_NB
+        locked = _acquire(lambda: fcntl.lockf(where, flags, 1, number), lambda: None)
+        try:
+            yield locked
+        finally:
+            if locked:
+                fcntl.lockf(where, fcntl.LOCK_UN, 1, number)
 
 
 @contextmanager
@@ -59,6 +71,10 @@ def sole_owner(folder: Path, while_owned: Callable[[], None] | None = None) -> I
     def refuse() -> None:
         raise Refused(f"Another call is writing to {folder}. Wait, or choose another folder.")
 
-    with open_lock(folder) as file:
+    if isinstance(folder, BucketPath):
+        with lease(folder / LOCK, while_owned or refuse):
+            yield True
+        return
+    with _open_lock(folder) as file:
         flags = fcntl.LOCK_EX | fcntl.LOCK_NB
         yield _acquire(lambda: fcntl.flock(file, flags), while_owned or refuse)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from formats.dataset import DATA_FILES, MANIFEST, Dataset, read_record, slide_folder, why_outdated
 from formats.errors import Refused
 from formats.files import atomic
+from formats.paths import in_bucket, map_at
 from formats.records import Kind, Outdated, Record
 from formats.version import tag
 
@@ -42,17 +43,29 @@ def _noted(record: Record, note: Outdated | None) -> Record:
 
 def rebuild(path: Path) -> None:
     """Write the manifest until it stands: another process may add a record meanwhile."""
+    known: dict[object, Record] = {}
     written = None
-    while (found := (_current_records(dataset := Dataset(path)), dataset.notes())) != written:
+    while (
+        found := (_current_records(dataset := Dataset(path), known), dataset.notes())
+    ) != written:
         records, notes = written = found
         table = tabulate(dataset.kind, records.values(), notes)
         with atomic(path / MANIFEST) as temporary:
             table.write_parquet(temporary, metadata={"format": tag("manifest")})
 
 
-def _current_records(dataset: Dataset) -> dict[Path, Record]:
-    records = {}
-    for path in dataset.record_paths():
+def _current_records(dataset: Dataset, known: dict[object, Record]) -> dict[Path, Record]:
+    """A bucket's listing names each record's version, and one in `known` is not fetched again."""
+
+    def read(path: Path) -> Record | None:
         with contextlib.suppress(FileNotFoundError, Refused):  # its own shard is redoing it
-            records[path] = read_record(path)
-    return records
+            if not in_bucket(path):
+                return read_record(path)
+            if (version := (path, path.stat())) not in known:
+                known[version] = read_record(path)
+            return known[version]
+        return None
+
+    paths = dataset.record_paths()
+    found = zip(paths, map_at(dataset.path, read, paths), strict=True)
+    return {path: record for path, record in found if record}

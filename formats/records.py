@@ -147,3 +147,7 @@ def slide_key(slide_id: str) -> str:
     """A unique name without dots, safe on any file system and as a WebDataset key."""
     readable = re.sub(r"[^A-Za-z0-9_-]", "_", slide_id)[:48]
     return f"{readable}-{id_hash(slide_id)[:KEY_DIGITS]}"
+
+
+def lock_number(key: str) -> int:
+    return int(key[-KEY_DIGITS:], 16)

@@ -4,7 +4,6 @@ One file in `removed/` takes them all out at once, for every reader. Their files
 that, and whoever writes to the dataset next finishes what a killed process left.
 """
 
-import shutil
 from collections.abc import Collection
 from pathlib import Path
 
@@ -13,8 +12,9 @@ from msgspec.structs import replace
 from formats import manifest
 from formats.dataset import Dataset, Removed
 from formats.files import digest, write_json
-from formats.locks import locked_byte, open_lock
-from formats.records import KEY_DIGITS, Removal, id_hash
+from formats.locks import NumberedLocks
+from formats.paths import in_bucket, map_at, remove_tree
+from formats.records import Removal, id_hash, lock_number, slide_key
 
 
 def remove_slides(
@@ -32,25 +32,36 @@ def remove_slides(
         slides, cases = (sorted(map(id_hash, set(names))) for names in (slide_ids, patients))
         removal = Removal(slides=slides, patients=cases, lasting=lasting)
         write_json(dataset / "removed" / f"{digest(removal)}.json", removal)
+    locks = NumberedLocks(dataset)
+
+    def wait_for_writer(slide_id: str) -> None:
+        with locks.hold(lock_number(slide_key(slide_id))):
+            pass
+
+    map_at(dataset, wait_for_writer, slide_ids)  # none starts on it from now on
     finish_removals(dataset, rebuild=True)
 
 
 def remains(dataset: Path, removed: Removed) -> list[Path]:
     """The records, notes and folders of removed slides that have yet to be deleted."""
     folders = [dataset / name for name in ("outdated", "slides", "records")] if removed else []
-    return [path for folder in folders for path in folder.glob("*") if removed.owns(path)]
+    found = [path for folder in folders for path in folder.glob("*") if removed.owns(path)]
+    # Some servers go on listing a folder that has been emptied.
+    return [p for p in found if not in_bucket(p) or p.is_file() or any(p.rglob("*"))]
 
 
 def finish_removals(dataset: Path, *, rebuild: bool = False) -> None:
     if not (removed := Removed(dataset)):
         return
-    with open_lock(dataset) as lock:
-        # A slide that is being worked on is waited for, and leaves more files.
-        while paths := remains(dataset, removed):
-            rebuild = True
-            for path in paths:
-                with locked_byte(lock, int(path.name.removesuffix(".json")[-KEY_DIGITS:], 16)):
-                    _delete(path)
+    locks = NumberedLocks(dataset)
+
+    def delete(path: Path) -> None:
+        with locks.hold(lock_number(path.name.removesuffix(".json"))):
+            remove_tree(path)
+
+    if paths := remains(dataset, removed):
+        rebuild = True
+        map_at(dataset, delete, paths)
     for path, roster in Dataset(dataset).rosters().items():
         shards = [[name for name in shard if name not in removed] for shard in roster.shards]
         if shards != roster.shards:
@@ -60,10 +71,3 @@ def finish_removals(dataset: Path, *, rebuild: bool = False) -> None:
     for path, removal in removed.removals.items():
         if not removal.lasting:
             path.unlink(missing_ok=True)
-
-
-def _delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)

@@ -1,7 +1,6 @@
 """Writing a run folder. It has one owner at a time, and one set of settings for good."""
 
 import logging
-import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from formats.dataset import HEADER
 from formats.errors import Refused
 from formats.files import sha256, write_json
 from formats.locks import sole_owner
+from formats.paths import remove_tree
 from formats.recipe import differences
 from formats.run import (
     COST,
@@ -25,6 +25,7 @@ from formats.run import (
     read_header,
     run_damage,
 )
+from formats.storage.leases import confirm_leases
 from formats.version import tag
 
 log = logging.getLogger("toolkit.train")
@@ -64,7 +65,7 @@ class RunWriter:
             if trained or not locked:
                 self._refuse_changes("was")
             if not (self.path / RUN).is_file() or self._changes():
-                shutil.rmtree(self.path / FOLDS, ignore_errors=True)
+                remove_tree(self.path / FOLDS)
                 write_json(self.path / RUN, RunHeader(settings=self._settings))
             if not self._is_finished():
                 self._seal(train())
@@ -74,6 +75,7 @@ class RunWriter:
 
     def _seal(self, metrics: Mapping[str, Any]) -> None:
         """Write the metrics, and seal the run with its files' checksums."""
+        confirm_leases()
         self._refuse_changes("was meanwhile")  # only where the file system has no locks
         write_json(self.path / METRICS, {"format": tag("metrics"), **metrics})
         paths = [self.path / name for name in _RESULTS] + sorted(self.path.glob(f"{FOLDS}/[!.]*"))

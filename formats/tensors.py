@@ -1,10 +1,11 @@
 """Versioned safetensors files."""
 
+import contextlib
 import json
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from formats.errors import Refused
-from formats.files import atomic
+from formats.files import atomic, unnamed_file
+from formats.paths import in_bucket
 from formats.version import check_tag, tag
 
 Array = NDArray[Any]
@@ -46,7 +48,10 @@ def read(path: Path, kind: str, *, only: Collection[str] | None = None) -> Tenso
                 f"{MAX_HEADER_BYTES} bytes. Check the path, or copy the file again."
             )
         try:
-            with safe_open(path, framework="numpy", backend="pread") as file:
+            with (
+                _with_header(path, data, 8 + header_bytes) as local,
+                safe_open(local, framework="numpy", backend="pread") as file,
+            ):
                 check_tag((file.metadata() or {}).get("format"), kind, path)
                 layout = {name: file.get_slice(name) for name in file.offset_keys()}
                 # numpy's own memory comes in huge pages, which fill far faster than the library's.
@@ -63,6 +68,19 @@ def read(path: Path, kind: str, *, only: Collection[str] | None = None) -> Tenso
             elif data.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
                 raise Refused(f"{path} changed while it was read. Try again once it is written.")
         return arrays
+
+
+@contextlib.contextmanager
+def _with_header(path: Path, data: BinaryIO, length: int) -> Iterator[Path]:
+    """The library checks a header by name. For an object it gets that alone, and then a hole."""
+    if not in_bucket(path):
+        yield path
+        return
+    with unnamed_file() as local:
+        data.seek(0)
+        local.write_bytes(data.read(length))
+        os.truncate(local, data.seek(0, os.SEEK_END))
+        yield local
 
 
 def stream_features(path: Path, pieces: Iterable[tuple[Array, Array]], dim: int) -> int:

@@ -5,8 +5,7 @@ outdated before any work starts, so that it cannot pass as current whatever happ
 """
 
 import contextlib
-import os
-import urllib.parse
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -24,17 +23,16 @@ from formats.dataset import (
 from formats.errors import Refused
 from formats.files import (
     digest,
-    flush_to_disk,
     parse_json,
     remove_leftovers,
-    sha256,
+    seal,
     write_bytes,
     write_json,
 )
-from formats.locks import locked_byte, open_lock
+from formats.locks import NumberedLocks
+from formats.paths import in_bucket, link_to, map_at
 from formats.recipe import Recipe, changed_settings, validate
 from formats.records import (
-    KEY_DIGITS,
     File,
     Header,
     Kind,
@@ -43,13 +41,15 @@ from formats.records import (
     Record,
     Roster,
     Upstream,
+    lock_number,
     slide_key,
 )
 from formats.run import RUN
+from formats.storage.leases import confirm_leases
 from formats.tensors import Array
 
 _STAGED_RECORD = ".record.json"
-_HEADER_BYTE = 1 << 48  # past the bytes that stand for slides
+_HEADER_LOCK = 1 << 48  # past the numbers that stand for slides
 
 
 class SlideWriter:
@@ -78,6 +78,9 @@ class SlideWriter:
         return None
 
     def has_files(self, record: Record) -> bool:
+        if in_bucket(self._home):
+            sizes = {p.name: p.stat().st_size for p in self._home.iterdir() if p.is_file()}
+            return all(sizes.get(file.name) == file.size for file in record.files)
         with contextlib.suppress(FileNotFoundError):
             return all((self._home / f.name).stat().st_size == f.size for f in record.files)
         return False
@@ -109,19 +112,19 @@ class SlideWriter:
 
     def add(self, name: str) -> None:
         """Take in a file that has been written to `folder`."""
-        path = self.folder / name
-        flush_to_disk(path)
-        self._files[name] = File(name=name, size=path.stat().st_size, sha256=sha256(path))
+        size, checksum = seal(self.folder / name)
+        self._files[name] = File(name=name, size=size, sha256=checksum)
 
     def write(self, name: str, data: bytes) -> None:
-        write_bytes(self.folder / name, data, sync=False)
-        self.add(name)
+        write_bytes(self.folder / name, data)
+        self._files[name] = File(name=name, size=len(data), sha256=hashlib.sha256(data).hexdigest())
 
     def write_tensors(self, name: str, arrays: Mapping[str, Array], kind: str) -> None:
         self.write(name, tensors.encode(arrays, kind))
 
     def commit(self, record: Record) -> Record:
         """Make this the slide's record. A failure leaves an earlier result where it is."""
+        confirm_leases()
         kept = {} if record.status == "failed" else self._files
         record = replace(record, files=tuple(kept[name] for name in sorted(kept)))
         if record.status == "failed" and (earlier := self.result()):
@@ -172,15 +175,19 @@ class DatasetWriter:
     def __init__(self, path: Path, kind: Kind, recipe: Recipe) -> None:
         validate(recipe)
         # A folder may hold a scheduler's logs, but never names that we would write over.
-        taken = [name for name in ("slides", "records", MANIFEST, RUN) if (path / name).exists()]
-        if taken and not is_dataset(path):
-            raise Refused(
-                f"{path} is not a dataset, and already has `{taken[0]}`. Choose another --out."
-            )
-        self.path, self.recipe, self._lock_file = path, recipe, open_lock(path)
-        with locked_byte(self._lock_file, _HEADER_BYTE):
-            if not is_dataset(path):
-                write_json(path / HEADER, Header(kind=kind, recipe=recipe))
+        if not (started := is_dataset(path)):
+            names = ("slides", "records", MANIFEST, RUN)
+            taken = map_at(path, lambda name: (path / name).exists(), names)
+            if any(taken) and not is_dataset(path):
+                raise Refused(
+                    f"{path} is not a dataset, and already has `{names[taken.index(True)]}`. "
+                    "Choose another --out."
+                )
+        self.path, self.recipe, self._locks = path, recipe, NumberedLocks(path)
+        if not started:
+            with self._locks.hold(_HEADER_LOCK):
+                if not is_dataset(path):
+                    write_json(path / HEADER, Header(kind=kind, recipe=recipe))
         found = Dataset(path)
         if found.kind != kind:
             raise Refused(f"{path} holds {found.kind}, not {kind}. Choose another --out.")
@@ -201,7 +208,7 @@ class DatasetWriter:
 
         A file system without locks gives no such saving.
         """
-        with locked_byte(self._lock_file, int(slide_key(slide_id)[-KEY_DIGITS:], 16)) as locked:
+        with self._locks.hold(lock_number(slide_key(slide_id))) as locked:
             if locked:
                 self.slide(slide_id).remove_leftovers()
             yield
@@ -215,7 +222,11 @@ class DatasetWriter:
                     self.slide(slide_id).finish_replacing()
 
     def results(self, slide_ids: Iterable[str]) -> dict[str, Record]:
-        return {name: record for name in slide_ids if (record := self.slide(name).result())}
+        if in_bucket(self.path):  # one listing spares a request for each slide that has none
+            listed = {path.name for path in (self.path / "records").iterdir()}
+            slide_ids = [name for name in slide_ids if f"{slide_key(name)}.json" in listed]
+        records = map_at(self.path, lambda name: self.slide(name).result(), slide_ids)
+        return {record.slide_id: record for record in records if record}
 
     def compare_with_input(
         self, results: Mapping[str, Record], sources: Mapping[str, str]
@@ -239,12 +250,8 @@ class DatasetWriter:
         self, shards: Iterable[Iterable[str]], *, folders: str | None, made_from: Path | None
     ) -> None:
         """Announce the slides of a whole call, so that readers can tell when some are missing."""
-        upstream = None
-        if made_from is not None:
-            relative = os.path.relpath(made_from.resolve(), self.path.resolve())
-            upstream = Upstream(
-                path=urllib.parse.quote(os.fsencode(relative)), location=location(self.path)
-            )
+        link = made_from and link_to(made_from, self.path)
+        upstream = Upstream(path=link, location=location(self.path)) if link else None
         roster = Roster(shards=list(map(sorted, shards)), folders=folders, upstream=upstream)
         own = self.path / "rosters" / f"{digest(sorted(roster.slide_ids))}.json"
         write_json(own, roster)

@@ -1,9 +1,14 @@
+import contextlib
 import os
 from pathlib import Path
 
 import pytest
 
+from formats.paths import as_path
+from tests import object_store
 from tests.synthetic import Synthetic
+
+NO_SERVER = "SeaweedFS (`weed`) is not installed, which .ci/run does"
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +39,41 @@ def run(cohort):
     """A run with the default settings."""
     cohort.train(cohort.folder / "run", settings=None)
     return cohort.folder / "run"
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    if not object_store.find_weed():
+        pytest.skip(NO_SERVER)
+    with object_store.seaweedfs(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """An empty folder in a bucket. The AWS_* variables lead to it, in subprocesses too."""
+    for name, value in object_store.environment(s3_server).items():
+        monkeypatch.setenv(name, value)
+    return as_path(f"s3://{object_store.BUCKET}/{os.urandom(4).hex()}")
+
+
+@pytest.fixture
+def proxy(bucket, s3_server, monkeypatch):
+    """From here on, requests to `bucket` go through this."""
+    with contextlib.closing(object_store.Proxy(s3_server)) as between:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{between.port}")
+        yield between
+
+
+def pytest_configure():
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]  # no test may reach its user's own storage
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if count := sum(NO_SERVER in str(report.longrepr) for report in skipped):
+        terminalreporter.write_line(f"{count} tests of object storage were skipped: {NO_SERVER}.")
 
 
 def pytest_runtest_setup(item):

@@ -124,7 +124,7 @@ def test_a_twin_on_another_node_leaves_our_files(tmp_path, monkeypatch, replacin
         with files.atomic(task.writers[0].folder / "copy.txt") as temporary:
             temporary.write_bytes(path.read_bytes())
             with monkeypatch.context() as node:
-                node.setattr(files, "_machine", lambda: "another")
+                node.setattr(files, "machine", lambda: "another")
                 (twin := threading.Thread(target=step, args=(folder, out, twin_work))).start()
                 twin.join()
             survived.append(temporary.exists())
@@ -137,7 +137,7 @@ def test_a_twin_on_another_node_leaves_our_files(tmp_path, monkeypatch, replacin
 
 
 def test_leftovers_of_this_machine_and_old_ones_are_deleted(tmp_path):
-    names = [f".{files._machine()}-0.tmp", ".elsewhere-old.tmp", ".elsewhere-new.tmp"]
+    names = [f".{files.machine()}-0.tmp", ".elsewhere-old.tmp", ".elsewhere-new.tmp"]
     for name in names:
         (tmp_path / name).touch()
     os.utime(tmp_path / names[1], (0, 0))

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import IO, Any, Self, TypeVar, cast
 
-from formats.errors import SlideError
+from formats.errors import Refused, SlideError, StorageError
 from toolkit.batch.memory import keep_freed_memory
 from toolkit.batch.visibility import gpu_environment
 
@@ -146,7 +146,7 @@ def _serve() -> None:
             reply: tuple[object, Exception | None]
             try:
                 reply = function(*arguments), None
-            except (SlideError, OSError) as error:
+            except (SlideError, OSError, Refused, StorageError) as error:
                 reply = None, error
             except Exception as error:  # a library's own exception may not survive pickling
                 cause = f"{type(error).__name__}: {error}"

@@ -9,6 +9,7 @@ from pathlib import Path
 from formats.dataset import location
 from formats.files import digest
 from formats.records import Origin, Record
+from formats.storage.ranges import ObjectFile
 from formats.writer import SlideWriter
 
 _SAMPLES, _SAMPLE_BYTES = 8, 4096
@@ -64,8 +65,11 @@ def _sample(files: Sequence[Path]) -> str:
     largest = max(sizes, key=sizes.__getitem__)
     last = max(sizes[largest] - _SAMPLE_BYTES, 0)
     total = hashlib.sha256()
+    starts = [last * number // (_SAMPLES - 1) for number in range(_SAMPLES)]
     with largest.open("rb", buffering=0) as file:
-        for number in range(_SAMPLES):
-            file.seek(last * number // (_SAMPLES - 1))
+        if isinstance(file, ObjectFile):
+            file.prefetch((start, _SAMPLE_BYTES) for start in starts)
+        for start in starts:
+            file.seek(start)
             total.update(file.read(_SAMPLE_BYTES))
     return digest([sorted(sizes.values()), total.hexdigest()])

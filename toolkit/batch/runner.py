@@ -15,8 +15,9 @@ from msgspec.structs import replace
 
 from formats import manifest
 from formats.dataset import Dataset, Removed
-from formats.errors import Refused, SlideError
+from formats.errors import Refused, SlideError, StorageError
 from formats.files import digest
+from formats.paths import in_bucket, map_at
 from formats.records import Details, Record, signature
 from formats.writer import DatasetWriter, SlideWriter
 from toolkit.batch.announcing import announce
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 WHOLE = Shard()
+_WAITING_FOR_A_BUCKET = 8
 # These are the machine's trouble, not a slide's, and the next slide would meet them too.
 _FATAL_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EMFILE}
 
@@ -90,7 +92,8 @@ def file_signature(files: Sequence[Path], *extras: object) -> str:
         stats = [(os.fsencode(file.name).decode(errors="replace"), file.stat()) for file in files]
     except OSError:
         return UNREACHABLE
-    return digest([[(name, s.st_size, s.st_mtime_ns) for name, s in stats], extras])
+    versions = [getattr(s, "etag", None) or s.st_mtime_ns for _, s in stats]
+    return digest([[(n, s.st_size, v) for (n, s), v in zip(stats, versions, strict=True)], extras])
 
 
 def run_batch(
@@ -118,11 +121,21 @@ def run_batch(
                 return None
         return results[0]
 
-    found = {name: finished(name, [c.get(name) for c in current]) for name in own}
+    checked = map_at(outputs[0].path, lambda n: finished(n, [c.get(n) for c in current]), own)
+    found = dict(zip(own, checked, strict=True))
     records = [record for record in found.values() if record]
     pending, skipped = [slide_id for slide_id in found if not found[slide_id]], len(records)
     progress = Progress(step, {slide_id: by_id[slide_id].cost for slide_id in pending})
-    cancelled, threads = threading.Event(), ThreadPoolExecutor(concurrency)
+    # More slides than are worked on wait for a bucket to grant their locks or take their records.
+    waiting = _WAITING_FOR_A_BUCKET if in_bucket(outputs[0].path) else 0
+    cancelled, threads = threading.Event(), ThreadPoolExecutor(concurrency + waiting)
+    turns = threading.Semaphore(concurrency)
+
+    def work_in_turn(source: T, task: SlideWork) -> Outcome:
+        with turns:
+            if cancelled.is_set():
+                raise CancelledError
+            return work(source, task)
 
     def process(slide_id: str) -> Record | None:
         writers = [output.slide(slide_id) for output in outputs]
@@ -134,7 +147,7 @@ def run_batch(
         with outputs[0].claim(slide_id):
             record = None
             if not any(slide_id in Removed(output.path) for output in outputs):  # just now
-                record = done() or _redo(step, by_id[slide_id], work, task, done)
+                record = done() or _redo(step, by_id[slide_id], work_in_turn, task, done)
         uncounted = max(record.n_tiles - task.counted, 0) if record else 0
         progress.advance(slide_id, tiles=uncounted, share=1, finished=True)
         return record
@@ -208,7 +221,7 @@ def _attempt(
         outcome = work(job.source, task)
     except Exception as error:  # whatever one slide's data provokes, the others go on
         fatal = isinstance(error, OSError) and error.errno in _FATAL_ERRNOS
-        if fatal or isinstance(error, DeviceFault) or task.cancelled.is_set():
+        if fatal or isinstance(error, DeviceFault | StorageError) or task.cancelled.is_set():
             raise
         if isinstance(error, SlideError | Refused):
             return _failure(step, known, str(error))
