@@ -69,16 +69,18 @@ def times(folder):
 def test_a_stopped_export_resumes(tmp_path, script, status):
     source, out = dataset(tmp_path, SLIDES | {"b": random_features(1, 3000)}), tmp_path / "out"
     call = [sys.executable, "-B", "-c", script, "export", source, "--to", "stamp", "--out", out]
-    stopped = subprocess.run(call, capture_output=True, text=True)
+    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]  # so that a comes before b
+    stopped = subprocess.run([*one_core, *call], capture_output=True, text=True)
     assert stopped.returncode == status, stopped.stderr
     assert "Traceback" not in stopped.stderr
     before = times(out)
-    assert list(before) == ["synthetic/a.h5"]
+    assert "synthetic/a.h5" in before
+    assert status == 3 or "synthetic/b.h5" not in before  # only a kill cuts a slide short
 
     assert export(source, out, to="stamp") == []
     export(source, tmp_path / "clean", to="stamp")
     assert visible(out) == visible(tmp_path / "clean")
-    assert before.items() < times(out).items()
+    assert before.items() <= times(out).items()
     assert not list(out.rglob("*.tmp"))
 
 

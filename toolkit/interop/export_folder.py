@@ -8,6 +8,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -88,6 +89,7 @@ class ExportFolder:
     def __init__(self, path: Path, owner: Owner, signatures: Mapping[str, str]) -> None:
         self._path, self._signatures = path, signatures
         self._hidden = path / BOOKKEEPING
+        self._appending = threading.Lock()
         self._journal = self._hidden / "journal.jsonl"
         earlier, self._entries = self._read_journal()
         if earlier != owner:
@@ -159,13 +161,13 @@ class ExportFolder:
         return len(ours)
 
     def _record(self, entry: _Entry) -> None:
-        with self._journal.open("ab") as journal:
+        with self._appending, self._journal.open("ab") as journal:
             journal.write(msgspec.json.encode(entry) + b"\n")
         self._entries[entry.slide_id] = entry
 
     def write(self, slide_id: str, files: Mapping[str, Saver]) -> None:
-        """Write a slide's files, given by their paths within the folder."""
-        staged = {name: self._hidden / f"{os.getpid()}-{n}.tmp" for n, name in enumerate(files)}
+        """Write a slide's files, given by their paths within the folder. Threads may share this."""
+        staged = {name: self._hidden / f"{os.urandom(8).hex()}.tmp" for name in files}
         written = {}
         try:
             for name, save in files.items():
@@ -177,7 +179,7 @@ class ExportFolder:
             self._record(_Entry(slide_id, self._signatures[slide_id], written))
             for name, temporary in staged.items():
                 if not (path := self._path / name).parent.is_dir():
-                    path.parent.mkdir(parents=True)
+                    path.parent.mkdir(parents=True, exist_ok=True)
                 temporary.replace(path)
         except BaseException:
             for temporary in staged.values():

@@ -3,12 +3,14 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from formats.dataset import Dataset
 from formats.errors import Refused, SlideError
 from formats.files import digest
 from formats.records import Record
+from toolkit.batch.cpus import cpu_count
 from toolkit.batch.progress import Progress
 from toolkit.interop.encoder_names import identify, stamp_name, trident_name
 from toolkit.interop.export_folder import Owner, open_export_folder
@@ -17,6 +19,7 @@ from toolkit.interop.writers import WRITERS, Extraction, Tool
 log = logging.getLogger(__name__)
 
 MAX_ID_BYTES = 252  # a file's name has 255, with its suffix
+_THREADS = 4
 
 
 def export(features: Path, out: Path, *, to: Tool) -> list[str]:
@@ -38,15 +41,22 @@ def export(features: Path, out: Path, *, to: Tool) -> list[str]:
                 removed += folder.remove(name)
         done = {name for name in records if folder.is_finished(name)}
         pending = [r for name, r in records.items() if name not in done and name not in failed]
-        with contextlib.closing(
-            Progress("export", {record.slide_id: record.n_tiles for record in pending})
-        ) as progress:
-            for record in pending:
-                with _failing_alone(name := record.slide_id, failed):
-                    if Path(name).name != name or len(name.encode()) > MAX_ID_BYTES:
-                        raise SlideError("Its id cannot be a file's name. Rename the slide.")
-                    folder.write(name, WRITERS[to](extraction, record, dataset.tensors(record)))
-                progress.advance(name, tiles=record.n_tiles, share=1, finished=True)
+
+        def write(record: Record) -> Record:
+            with _failing_alone(name := record.slide_id, failed):
+                if Path(name).name != name or len(name.encode()) > MAX_ID_BYTES:
+                    raise SlideError("Its id cannot be a file's name. Rename the slide.")
+                folder.write(name, WRITERS[to](extraction, record, dataset.tensors(record)))
+            return record
+
+        progress = Progress("export", {record.slide_id: record.n_tiles for record in pending})
+        # HDF5 writes one file at a time, but checksums, conversions and flushes overlap with it.
+        with contextlib.closing(progress), ThreadPoolExecutor(min(cpu_count(), _THREADS)) as pool:
+            try:
+                for record in pool.map(write, pending):
+                    progress.advance(record.slide_id, tiles=record.n_tiles, share=1, finished=True)
+            finally:
+                pool.shutdown(cancel_futures=True)
 
     written = [records[name] for name in records.keys() - failed]
     _report_omissions(to, written)
