@@ -27,9 +27,9 @@ def tile(
 ) -> Summary:
     """Find the tissue of slides (files or folders), and cut it into WebDataset shards."""
     tiling = tiling or Tiling()
-    jobs = slide_jobs(slides, out, tiling, reading)
-    output = DatasetWriter(out, "tiles", Recipe(tiling=tiling))
-    with Workers(workers or cpu_count(), warm=cut_to_shard) as pool:
+    with Workers(workers or cpu_count(), warm=cut_to_shard) as pool:  # they start meanwhile
+        jobs = slide_jobs(slides, out, tiling, reading)
+        output = DatasetWriter(out, "tiles", Recipe(tiling=tiling))
 
         def tile_slide(request: Request, task: SlideWork) -> Outcome:
             slide, writer = SlideJob(request, task, pool), task.writers[0]
