@@ -14,14 +14,14 @@ T = TypeVar("T")
 def opens_packs(function: Callable[..., T]) -> Callable[..., T]:
     """Give a function both keywords. They hold for all that it calls. Put it outermost."""
 
-    @functools.wraps(function)
     def with_keys(
         *args: Any, identity: Paths | None = None, signers: StrPath | None = None, **options: Any
     ) -> T:
         with keys.using(as_paths(identity or ()), optional_path(signers)):
             return function(*args, **options)
 
-    own = inspect.signature(with_keys, follow_wrapped=False).parameters
+    own = inspect.signature(with_keys).parameters
+    functools.update_wrapper(with_keys, function)
     signature = inspect.signature(function)
     parameters = [*signature.parameters.values(), own["identity"], own["signers"]]
     parameters.sort(key=lambda parameter: parameter.kind)
