@@ -80,6 +80,9 @@ class Removed:
     def __contains__(self, slide_id: str) -> bool:
         return bool(self._slides) and id_hash(slide_id) in self._slides
 
+    def has_patient(self, name: str) -> bool:
+        return id_hash(name) in self._patients
+
     def covering(self, record: Record) -> Path | None:
         """The removal that keeps out this slide, or its patient."""
         if not self:

@@ -30,7 +30,7 @@ from formats.version import tag
 
 log = logging.getLogger("toolkit.train")
 
-_RESULTS = (MODEL, METRICS, PREDICTIONS, CURVES, COST)
+_RESULTS = (MODEL, METRICS, PREDICTIONS, CURVES, COST, "slides.csv")
 
 
 class RunWriter:

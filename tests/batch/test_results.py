@@ -19,7 +19,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from formats.dataset import Dataset, is_dataset, slide_folder
 from formats.errors import Refused, SlideError
 from formats.recipe import Embedding, Recipe
-from formats.records import Record
+from formats.records import Record, slide_key
+from formats.removal import remove_slides
 from formats.writer import DatasetWriter
 from toolkit.batch import runner
 from toolkit.batch.runner import Job, Outcome, dataset_jobs, file_signature, run_batch
@@ -41,9 +42,11 @@ class Killed(BaseException):
 
 
 @contextlib.contextmanager
-def killed_after(renames):
+def killed_after(renames, *, announced_first=True):
     """Once all slides are announced, the process dies at a rename, and changes nothing more."""
     left, announce, replace, others = [None], runner.announce, Path.replace, threading.enumerate()
+
+    left[0] = None if announced_first else renames
 
     def announced(*arguments):
         result = announce(*arguments)
@@ -111,6 +114,7 @@ class Pipeline(RuleBasedStateMachine):
         #: The version of each input that the first step was last shown.
         self.shown = {}
         self.finished = set()
+        self.withdrawn = {self.first: set(), self.second: set()}
 
     def teardown(self):
         shutil.rmtree(self.root)
@@ -146,6 +150,23 @@ class Pipeline(RuleBasedStateMachine):
     def remove(self, name):
         (self.root / "in" / name).unlink(missing_ok=True)
 
+    @rule(slides=st.sets(names, min_size=1, max_size=2), later=st.booleans(), kill=kills)
+    def withdraw(self, slides, later, kill):
+        if not is_dataset(folder := self.second if later else self.first):
+            return
+        with killed_after(kill, announced_first=False):
+            remove_slides(folder, slides)
+        gone = {name for name in slides if name in Dataset(folder).removed}
+        assert gone == slides or (kill == 0 and gone <= self.withdrawn[folder])  # all or none
+        self.withdrawn[folder] |= gone
+        self.finished -= {(folder, name) for name in gone}
+        if kill is None:
+            self.nothing_is_left_of_the_withdrawn(folder)
+
+    def nothing_is_left_of_the_withdrawn(self, folder):
+        for name in self.withdrawn[folder]:
+            assert not list(folder.rglob(f"*{slide_key(name)}*"))
+
     @precondition(lambda self: any((self.root / "in").iterdir()))
     @rule(shard=shards, kill=kills)
     def first_step(self, shard, kill):
@@ -165,7 +186,9 @@ class Pipeline(RuleBasedStateMachine):
             )
         good = {name: text for name, text in present.items() if "damaged" not in text}
         if shard.count == 1 and kill is None:
+            good = {n: text for n, text in good.items() if n not in self.withdrawn[self.first]}
             assert good.items() <= usable(self.first).items()
+            self.nothing_is_left_of_the_withdrawn(self.first)
 
     @precondition(lambda self: usable(self.first) is not None)
     @rule(shard=shards, kill=kills)
@@ -181,8 +204,21 @@ class Pipeline(RuleBasedStateMachine):
                 shard=shard,
                 inputs=[self.first],
             )
-        if shard.count == 1 and kill is None:
-            assert usable(self.second) == usable(self.first)
+        if shard.count > 1 or kill is not None:
+            return
+        self.nothing_is_left_of_the_withdrawn(self.second)
+        if self.withdrawn[self.first] & Dataset(self.second).stored.keys():
+            assert "toolkit remove" in Dataset(self.second).unfinished()[-1]
+        else:
+            kept = usable(self.first).items()
+            assert usable(self.second) == {
+                name: text for name, text in kept if name not in self.withdrawn[self.second]
+            }
+
+    @invariant()
+    def nothing_withdrawn_is_used(self):
+        assert not self.withdrawn[self.first] & (usable(self.first) or {}).keys()
+        assert not set.union(*self.withdrawn.values()) & (usable(self.second) or {}).keys()
 
     @invariant()
     def nothing_stale_passes_as_current(self):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from formats import manifest
+from formats.commands import remove_command
 from formats.dataset import Dataset, Removed, is_dataset, location
 from formats.errors import Refused, listed
 from formats.files import digest
@@ -46,9 +47,7 @@ def announce(
         current.append(output.compare_with_input(earlier, signatures))
         if Dataset(output.path).notes():
             manifest.rebuild(output.path)
-        _expect(output, jobs, shards, inputs)
-        if lost := Dataset(output.path).lost_from_input():
-            log.warning(f"{step}: {lost}")
+        _expect(step, output, jobs, shards, inputs)
     return shards[index], current
 
 
@@ -100,17 +99,37 @@ def _check_origins(
 
 
 def _expect(
-    output: DatasetWriter, jobs: Jobs, shards: list[list[str]], inputs: Sequence[Path]
+    step: str, output: DatasetWriter, jobs: Jobs, shards: list[list[str]], inputs: Sequence[Path]
 ) -> None:
     searched = {path.resolve() for path in inputs if path.is_dir()}
     around_files = {path.parent.resolve() for path in inputs if not path.is_dir()}
     folders = digest(sorted(folder.as_uri() for folder in searched | around_files))
     # Another job may have been given the other files of such a folder.
     beside = cache(lambda: {slide_id(f.name) for folder in around_files for f in folder.glob("*")})
-    if gone := output.stop_expecting(folders, lambda s: s not in jobs and s not in beside()):
+
+    def is_gone(name: str) -> bool:
+        return name not in jobs and name not in beside()
+
+    # The same cohort as an earlier call's is in the same folders, or is a folder that has moved.
+    dataset = Dataset(output.path)
+    earlier = [
+        roster.slide_ids
+        for roster in dataset.rosters().values()
+        if roster.folders == folders or (not around_files and roster.slide_ids & jobs.keys())
+    ]
+    lost = sorted(filter(is_gone, set().union(*earlier)))
+    if lost and (unfinished := output.stop_expecting(folders, is_gone)):
         log.warning(
-            f"{len(gone)} slides that an earlier call did not finish are no longer in the input, "
-            f"such as {gone[0]}. {output.path} goes on without them."
+            f"{len(unfinished)} slides that an earlier call did not finish are no longer in the "
+            f"input, such as {unfinished[0]}. {output.path} goes on without them."
         )
     made_from = inputs[0] if len(inputs) == 1 and is_dataset(inputs[0]) else None
     output.expect(shards, folders=folders, made_from=made_from)
+    if removed := made_from and Dataset(output.path).lost_from_input():
+        log.warning(f"{step}: {removed}")
+    elif kept := sorted(Dataset(output.path, only=lost).stored if lost else ()):
+        log.warning(
+            f"{step}: {len(kept)} slides of {output.path} are no longer in the input, such as "
+            f"{kept[0]}. They are kept. To take them out, run "
+            f"{remove_command([output.path], kept)}."
+        )
