@@ -1,6 +1,6 @@
 """`toolkit tile` beside per-tile loops of other libraries, on the same cores.
 
-Ours is timed as a whole process. The peers are slow, so they are timed on a fifth of its tiles.
+Ours is timed as a whole process. The peers are slow, so they are timed on a tenth of its tiles.
 
 Usage: python -m benchmarks.tiling [peers] [dicom] [readers] [many] [memory]
 """
@@ -44,7 +44,7 @@ def peer(name, slide):
     dataset = Dataset(SCRATCH / "tiles")
     (record,) = dataset.records.values()
     corners = np.concatenate([part.coords for part in dataset.tiles(record)])
-    sample = np.array_split(corners, 5)[2]
+    sample = np.array_split(corners, 10)[5]
     np.save(SCRATCH / "corners.npy", sample)
     given = slide, SCRATCH / "corners.npy", record.details["extent"]
     run = measure(sys.executable, "-m", "benchmarks.tile_peers", name, *given)
