@@ -1,5 +1,7 @@
+import copy
 import json
 import shutil
+from dataclasses import replace
 from http.client import IncompleteRead
 
 import numpy as np
@@ -86,6 +88,7 @@ def test_auto_falls_back_to_fp32_where_bf16_is_too_coarse(monkeypatch):
     encoder = load_encoder(f"timm:{VIT}")
     monkeypatch.setattr(frozen, "has_bf16_instructions", lambda: True)
     assert choose_precision(encoder, CPU, "auto", 224) == "bf16"
+    encoder = replace(encoder, module=copy.deepcopy(encoder.module))
     for block in encoder.module.model.blocks:
         block.attn.qkv.weight *= 6  # sharp attention magnifies rounding
     assert choose_precision(encoder, CPU, "auto", 224) == "fp32"

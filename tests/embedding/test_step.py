@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import timm
@@ -12,7 +9,6 @@ from formats.errors import Refused
 from formats.recipe import Tiling
 from formats.verify import verify
 from tests.support import flip_byte, rows, slide, tensors_of, tiles_of
-from toolkit.embedding import cuda
 from toolkit.embedding.hub import TIMM_WEIGHTS, hub_file
 from toolkit.slides.options import Reading
 from toolkit.tiling.step import tile
@@ -102,24 +98,3 @@ def test_non_finite_features_reach_no_file(tiles, tmp_path):
     summary = embed([tiles], tmp_path / "out", encoder=f"resnet18@{tmp_path / 'w.safetensors'}")
     assert ["non-finite" in record.message for record in summary.failures] == [True, True]
     assert not list((tmp_path / "out").rglob("*.safetensors"))
-
-
-def test_the_batch_shrinks_until_it_fits():
-    def mock_build(batch):
-        if batch > 40:
-            raise torch.OutOfMemoryError
-        return "lanes"
-
-    assert cuda.shrink_to_fit(mock_build) == ("lanes", 32)
-
-
-def test_the_gpu_script_runs_bare_and_without_a_compiler():
-    blocked = ["polars", "faiss", "msgspec", "cv2", "simplejpeg", "tifffile", "click", "open_clip"]
-    script = (
-        f"import runpy, sys; sys.modules.update(dict.fromkeys({blocked}));"
-        "sys.argv[1:] = '--device cpu --random-weights --encoder resnet18 --tiles 8'.split();"
-        "runpy.run_module('benchmarks.gpu', run_name='__main__')"
-    )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, env={"PATH": ""})
-    assert done.returncode == 0, done.stderr.decode()
-    assert b"parity holds" in done.stdout

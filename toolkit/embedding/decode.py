@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torchvision.io import ImageReadMode, decode_image, decode_jpeg
+from torchvision.io import ImageReadMode, decode_image
 
 from formats.errors import SlideError
 
@@ -14,15 +14,10 @@ warnings.filterwarnings("ignore", "The image decoding and encoding capabilities"
 
 
 def decode_into(images: Sequence[bytes], pixels: Tensor) -> None:
-    """Fill the first rows of an N × H × W × 3 tensor, on whichever device it is."""
+    """Fill the first rows of an N × H × W × 3 tensor on the CPU."""
     streams = [torch.frombuffer(image, dtype=torch.uint8) for image in images]
     try:
-        if pixels.is_cuda:
-            tiles = decode_jpeg(streams, ImageReadMode.RGB, device=pixels.device)
-        else:
-            tiles = [decode_image(stream, ImageReadMode.RGB) for stream in streams]
+        tiles = [decode_image(stream, ImageReadMode.RGB) for stream in streams]
         pixels[: len(tiles)].copy_(torch.stack([tile.permute(1, 2, 0) for tile in tiles]))
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
         raise SlideError(f"A tile cannot be decoded ({error}). Tile the slide again.") from error

@@ -6,10 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from toolkit.embedding.cache import file_identity, remembered
+from toolkit.embedding.checkpoints import unmap_pages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +23,7 @@ class Encoder:
     `head` maps features to the classes of pretraining, and `text` maps phrases to features.
     An adapted encoder has a `prompt`, from pixels of any size to prompted pixels at `size`, and
     `saw` tells from a slide's id and its folder in a dataset whether it was trained on that slide.
+    `files` are those that it was loaded from.
     """
 
     name: str
@@ -33,6 +38,7 @@ class Encoder:
     text: Callable[[Sequence[str]], Tensor] | None = None
     prompt: nn.Module | None = None
     saw: Callable[[str, Path], bool] | None = None
+    files: tuple[Path, ...] = ()
 
     @cached_property
     def weights(self) -> str:
@@ -43,7 +49,15 @@ class Encoder:
         for _, tensor in sorted((self.module.state_dict() | prompt).items()):
             if tensor.is_floating_point() and tensor.data_ptr() not in head:
                 digest.update(tensor.float().contiguous().numpy().data)
+                unmap_pages(tensor)
         return digest.hexdigest()
+
+    def with_remembered_hash(self) -> Self:
+        """For an encoder fresh from its files. A changed copy of it finds its own hash."""
+        if self.files and (identity := file_identity(self.files)):
+            key = identity, self.name, self.architecture, self.pooling, self.size
+            vars(self)["weights"] = remembered(key, lambda: self.weights)
+        return self
 
     @property
     def preprocessing(self) -> str:

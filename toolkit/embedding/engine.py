@@ -1,10 +1,10 @@
 """Runs an encoder in parallel: batches of encoded tiles go to whichever worker is free."""
 
 import queue
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any, Self, TypeVar
 
 import torch
@@ -13,19 +13,20 @@ from torch import Tensor
 
 from formats.errors import Refused, SlideError
 from toolkit.batch.cpus import cpu_count
-from toolkit.batch.devices import choose_devices
-from toolkit.batch.memory import keep_freed_memory
-from toolkit.embedding import cuda
+from toolkit.batch.devices import choose_devices, torch_flags, torch_threads
 from toolkit.embedding.decode import decode_into
 from toolkit.embedding.encoder import Encoder
 from toolkit.embedding.frozen import Frozen, choose_precision, synthetic_tiles
+from toolkit.embedding.gpu.errors import explain_start_up_errors
+from toolkit.embedding.gpu.workers import GpuWorkers
 
 T = TypeVar("T")
 Worker = Callable[[Sequence[bytes]], Tensor]
 
 # A fused ResNet is fastest while its activations stay in the cache. Other networks are mostly
-# matrix products, which need larger batches to amortise reading their weights.
-FUSED_CPU_BATCH, CPU_BATCH = 2, 16
+# matrix products, which need larger batches to amortise reading their weights, unless those are
+# packed.
+FUSED_CPU_BATCH, PACKED_CPU_BATCH, CPU_BATCH = 2, 4, 16
 
 
 class Engine:
@@ -40,35 +41,34 @@ class Engine:
         precision: str = "auto",
         threads: int | None = None,
     ) -> None:
-        keep_freed_memory()
         devices, threads = choose_devices(device), threads or cpu_count()
-        self._saved = torch.get_num_threads(), torch.backends.cudnn.allow_tf32
-        torch.set_num_threads(threads)
-        torch.backends.cudnn.allow_tf32 = False  # TF32 would round fp32 to 10 bits
         self.device, self._size = devices[0].type, size
-        self.precision = choose_precision(encoder, devices[0], precision, size)
-        networks = [Frozen(encoder, device, self.precision) for device in devices]
-
-        torch.set_num_threads(1)
-        self._decoders = single_threaded_pool(threads)
-        self._nvjpeg_candidates: list[cuda.CudaWorker] = []
-        workers: Sequence[Worker]
-        if self.device == "cuda":
-            workers, self.batch = cuda.build_workers(networks, size, self._decoders)
-            if self.precision != "fp32":  # nvJPEG's pixels differ from libjpeg's by a grey level
-                self._nvjpeg_candidates = workers
-            features = networks[0](synthetic_tiles(size)[:1].to(devices[0]))
-        else:
-            features = networks[0](synthetic_tiles(size)[:FUSED_CPU_BATCH])
-            scaled = CPU_BATCH * 224**2 // (encoder.size[0] * encoder.size[1])
-            self.batch = FUSED_CPU_BATCH if networks[0].fused else min(max(scaled, 1), CPU_BATCH)
-            workers = [lambda images: networks[0](self._decode(images))] * threads
-        if features.ndim != 2:
-            raise Refused(f"{encoder.name} gives no pooled vector for a tile. Choose another.")
-        self.dim: int = features.shape[1]
+        with ExitStack() as stack, explain_start_up_errors():
+            stack.enter_context(torch_flags())
+            stack.enter_context(torch_threads(threads))
+            self.precision = choose_precision(encoder, devices[0], precision, size)
+            networks = [Frozen(encoder, device, self.precision) for device in devices]
+            workers: Sequence[Worker]
+            if self.device == "cuda":
+                self.dim = _width(encoder, networks[0], size)
+                gpus = GpuWorkers(
+                    networks, size, stack.enter_context(single_threaded_pool(threads))
+                )
+                workers, self.batch = gpus.callables(), gpus.batch
+            else:
+                if not networks[
+                    0
+                ].is_vit:  # its first call packs the weights, for this many threads
+                    torch.set_num_threads(1)
+                self.dim = _width(encoder, networks[0], size)
+                self.batch = _cpu_batch(encoder, networks[0])
+                workers = [lambda images: networks[0](self._decode(images))] * threads
+            torch.set_num_threads(1)
+            self._threads = single_threaded_pool(len(workers))
+            stack.callback(self._threads.shutdown, cancel_futures=True)
+            self._stack = stack.pop_all()
         # One slide more than devices, so that reading and writing never stall the workers.
         self.slides_at_once = 1 + len(devices) * (2 if self.device == "cuda" else 1)
-        self._threads, self._decoder_lock = single_threaded_pool(len(workers)), threading.Lock()
         self._free: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in workers:
             self._free.put(worker)
@@ -77,10 +77,7 @@ class Engine:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        self._decoders.shutdown()
-        threads, torch.backends.cudnn.allow_tf32 = self._saved
-        torch.set_num_threads(threads)
+        self._stack.close()
 
     def embed(
         self,
@@ -91,7 +88,6 @@ class Engine:
         waiting: deque[tuple[list[Future[Tensor]], T]] = deque()
         try:
             for images, extra in chunks:
-                self._choose_decoder(images)
                 batches = (images[i : i + self.batch] for i in range(0, len(images), self.batch))
                 waiting.append(([self._threads.submit(self._run, b) for b in batches], extra))
                 if len(waiting) > 1:
@@ -130,14 +126,24 @@ class Engine:
         decode_into(images, pixels)
         return pixels
 
-    def _choose_decoder(self, images: Sequence[bytes]) -> None:
-        """Once, on the first tiles, and before any worker is in use."""
-        with self._decoder_lock:
-            if self._nvjpeg_candidates and images:
-                if images[0].startswith(b"\xff\xd8"):
-                    batch = [images[i % len(images)] for i in range(self.batch)]
-                    cuda.choose_decoder(self._nvjpeg_candidates, batch)
-                self._nvjpeg_candidates = []
+
+def _width(encoder: Encoder, network: Frozen, size: int) -> int:
+    """Makes the network's first call."""
+    tiles = synthetic_tiles(size)[: 1 if network.is_vit else FUSED_CPU_BATCH]
+    features = network(tiles.to(network.device))
+    if features.ndim != 2 or len(features) != len(tiles):
+        raise Refused(
+            f"The encoder {encoder.name} gives no pooled vector for each tile, but the shape "
+            f"{tuple(features.shape)} for {len(tiles)} tiles. Choose another, or pool its output."
+        )
+    return features.shape[1]
+
+
+def _cpu_batch(encoder: Encoder, network: Frozen) -> int:
+    if network.fused and not network.is_vit:
+        return FUSED_CPU_BATCH
+    most = PACKED_CPU_BATCH if network.fused else CPU_BATCH
+    return min(max(most * 224**2 // (encoder.size[0] * encoder.size[1]), 1), most)
 
 
 def single_threaded_pool(count: int) -> ThreadPoolExecutor:

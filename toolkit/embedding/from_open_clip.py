@@ -1,6 +1,7 @@
 """Encoders built by open_clip, which by itself would go on with random weights."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from formats.errors import Refused
 from toolkit.embedding.encoder import Encoder
 from toolkit.embedding.hub import CLIP_WEIGHTS, hub_file
+from toolkit.embedding.presets import Preset
 
 
 def from_tag(name: str, model_name: str, tag: str) -> Encoder:
@@ -27,10 +29,10 @@ def from_tag(name: str, model_name: str, tag: str) -> Encoder:
         force_quick_gelu=config.get("quick_gelu", False),  # OpenAI's weights need it
         force_preprocess_cfg=stated_preprocessing,
     )
-    return _wrap(name, model, model_name)
+    return replace(_wrap(name, model, model_name), files=(Path(weights),) if repository else ())
 
 
-def from_folder(name: str, folder: Path) -> Encoder:
+def from_folder(name: str, folder: Path, _: Preset) -> Encoder:
     source = f"local-dir:{folder}"
     return _wrap(name, open_clip.create_model(source, require_pretrained=True), source)
 

@@ -1,8 +1,9 @@
 """Model files from the Hugging Face Hub. The cache comes first, so offline nodes never wait."""
 
+import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from http.client import HTTPException
 from itertools import product
 from pathlib import Path
@@ -17,6 +18,19 @@ constants.HF_HUB_DISABLE_TELEMETRY = True
 TIMM_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 CLIP_WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 TIMM_CONFIG, CLIP_CONFIG = "config.json", "open_clip_config.json"
+TRANSFORMERS_WEIGHTS = (*TIMM_WEIGHTS, "model.safetensors.index.json")
+PREPROCESSOR = "preprocessor_config.json"
+
+
+class NoSuchFile(Refused):
+    """The repository is there, and the file is not."""
+
+
+def shards_of(weights: Path) -> list[str]:
+    """The names of the files that an index lists, or else the file's own."""
+    if weights.suffix != ".json":
+        return [weights.name]
+    return sorted({Path(n).name for n in json.loads(weights.read_bytes())["weight_map"].values()})
 
 
 def cached_file(repository: str, names: Sequence[str]) -> Path | None:
@@ -36,10 +50,16 @@ def hub_file(repository: str, names: Sequence[str]) -> Path:
             return cached
         repository, _, revision = repository.partition("@")
         for name in names:
-            with suppress(errors.RemoteEntryNotFoundError):
+            try:
                 return Path(hf_hub_download(repository, name, revision=revision or None))
-    raise Refused(
-        f"{repository} has no {' or '.join(names)}. Choose a model in timm's or open_clip's format."
+            except errors.RemoteEntryNotFoundError:
+                continue
+            except errors.LocalEntryNotFoundError as error:  # a mirror's 404 has no error code
+                if getattr(getattr(error.__cause__, "response", None), "status_code", 0) != 404:
+                    raise
+    raise NoSuchFile(
+        f"{repository} has no {' or '.join(names)}. Check its name, and choose a model in the "
+        "format of timm, transformers or open_clip."
     )
 
 

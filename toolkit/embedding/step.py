@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from formats.dataset import DATA_FILES, Dataset, is_dataset, slide_folder
 from formats.errors import Refused
-from formats.recipe import ENCODER_SAW, Embedding, Precision, Recipe, Tiling, changed_settings
+from formats.recipe import (
+    ENCODER_SAW,
+    Embedding,
+    Precision,
+    Recipe,
+    Tiling,
+    changed_settings,
+    differences,
+)
 from formats.records import Record
 from formats.shards import Tiles
 from formats.tensors import stream_features
@@ -37,7 +45,7 @@ def embed(
     encoder: "str | Encoder",
     precision: Precision,
     device: str,
-    weights: str | None = None,
+    expected: Embedding | None = None,
     tiling: Tiling | None = None,
     reading: Reading = DEFAULT_READING,
     shard: Shard = WHOLE,
@@ -45,7 +53,7 @@ def embed(
 ) -> Summary:
     """Turn a tile dataset, or slides, into features. Both routes give the same ones.
 
-    `tiling` and `reading` apply to slides. If `weights` is given, the encoder must have that hash.
+    `tiling` and `reading` apply to slides. The encoder must be the `expected` one, if any.
     """
     dataset = _tile_dataset(inputs, tiling, reading)
     tiling = (dataset.recipe.tiling if dataset else tiling) or Tiling()
@@ -57,18 +65,17 @@ def embed(
     cores = workers or cpu_count()
     readers = cores if device != "cpu" and Path("/dev/nvidiactl").exists() else 1 + cores // 8
     with ExitStack() as stack:
-        pool = stack.enter_context(Workers(readers, warm=None if dataset else cut_to_memory))
+        pool = stack.enter_context(
+            Workers(readers, warm=None if dataset else cut_to_memory, device=device)
+        )
         # torch is slow to import: bad input has been refused, and the readers start meanwhile.
         from toolkit.embedding.engine import Engine
         from toolkit.embedding.registry import load_encoder
 
         model = load_encoder(encoder) if isinstance(encoder, str) else encoder
         saw = model.saw
-        if weights not in (None, model.weights):
-            raise Refused(
-                f"{model.name} has other weights than the encoder that the run was trained with. "
-                "Give the original ones with --encoder."
-            )
+        if expected:
+            _require_same(model, expected)
         engine = stack.enter_context(
             Engine(model, size=tiling.size, device=device, precision=precision, threads=cores)
         )
@@ -127,6 +134,16 @@ def describe(encoder: "Encoder", dim: int, precision: Precision = "auto") -> Emb
         dim=dim,
         precision=precision,
     )
+
+
+def _require_same(encoder: "Encoder", expected: Embedding) -> None:
+    sides = {expected.encoder: expected, "this encoder": describe(encoder, expected.dim)}
+    fingerprints = {name: Recipe(embedding=side).fingerprint() for name, side in sides.items()}
+    if mismatch := differences(fingerprints):
+        raise Refused(
+            f"{encoder.name} is not the encoder that the run or recipe was made with:\n{mismatch}\n"
+            "Give the original one with --encoder."
+        )
 
 
 def _tile_dataset(

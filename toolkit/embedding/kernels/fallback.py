@@ -1,6 +1,7 @@
 """When the kernels apply, and falling back to plain torch when they do not work."""
 
 import logging
+import os
 import platform
 from collections.abc import Callable
 from typing import TypeVar
@@ -18,6 +19,13 @@ def has_bf16_instructions() -> bool:
     if torch.backends.cpu.get_cpu_capability() != "AVX512":  # honours ATEN_CPU_CAPABILITY
         return False
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_tile"))
+
+
+def instruction_sets() -> object:
+    """All that decides which of the CPU's kernels run, and so how they round."""
+    has = sorted(name for name, value in torch.cpu.get_capabilities().items() if value is True)
+    limits = [os.environ.get(name) for name in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")]
+    return torch.backends.cpu.get_cpu_capability(), has, limits
 
 
 def has_fused_kernels(device: torch.device, dtype: torch.dtype) -> bool:

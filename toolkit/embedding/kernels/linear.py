@@ -1,0 +1,51 @@
+"""A transformer's arithmetic on x86 CPUs: oneDNN's linear layers, with the GELU fused in."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit.embedding.vit import Arithmetic, Layer, Weights
+
+ROWS = 1024  # oneDNN picks the layout of the weights for about this many tokens
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str | None) -> Any:
+    activation = ("gelu", [], gelu) if gelu else ("none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, bias, *activation)
+
+
+class OneDnnArithmetic(Arithmetic):
+    """Weights are packed once, into the layout that the kernel reads."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        if dtype != torch.float32:
+            self.exact = OneDnnArithmetic(device, torch.float32)
+
+    def linear(self, weights: Weights) -> Layer:
+        weight = weights.joined(self.device, self.dtype)
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, ROWS)
+        bias, gelu = weights.bias.to(self.dtype), weights.gelu
+        return lambda x: onednn_linear(x, packed, bias, gelu)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """In bf16, two products of contiguous matrices take half the time of torch's kernel."""
+        if queries.dtype != torch.bfloat16:
+            return super().attend(queries, keys, values)
+        # A key that all tokens share does not change the softmax, and costs the scores precision.
+        keys = keys.contiguous()
+        keys = keys - keys.mean(2, keepdim=True)
+        scores = (queries.contiguous() * queries.shape[-1] ** -0.5) @ keys.mT
+        return scores.softmax(-1) @ values.contiguous()
+
+
+class BorrowedArithmetic(Arithmetic):
+    """fp32 on weights that are read anew for each call: for a few tiles, with no memory held."""
+
+    def linear(self, weights: Weights) -> Layer:
+        def run(x: Tensor) -> Any:
+            weight = weights.joined(self.device, self.dtype)
+            return onednn_linear(x, weight, weights.bias, weights.gelu)
+
+        return run
