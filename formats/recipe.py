@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from formats.errors import Refused
+from formats.version import tag
 
 Positive = Annotated[int, Meta(ge=1)]
 Microns = Annotated[float, Meta(ge=0.05, le=64)]
@@ -107,6 +108,13 @@ class Recipe(Struct, frozen=True, kw_only=True):
             fields |= _pick(self.clustering, "k", "normalize")
             fields["guide"] = self.clustering.guide or "none"
         return fields
+
+
+class RecipeFile(Struct, frozen=True, kw_only=True):
+    """A recipe by itself, for other sites to follow."""
+
+    format: str = tag("recipe")
+    recipe: Recipe
 
 
 def _pick(step: Struct | None, *names: str) -> dict[str, object]:

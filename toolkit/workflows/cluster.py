@@ -9,41 +9,77 @@ from msgspec.structs import replace
 from formats.dataset import Dataset
 from formats.errors import Refused
 from formats.model import ModelFile
-from formats.recipe import Clustering
+from formats.recipe import Clustering, Recipe, join
 from formats.run import read_model
 from toolkit.batch.runner import Summary
-from toolkit.paths import StrPath
+from toolkit.paths import StrPath, as_path
 from toolkit.prototypes import step
 from toolkit.workflows.keywords import takes_options, with_options
 from toolkit.workflows.options import BatchOptions
+from toolkit.workflows.recipes import Agreed, read_recipe
+from toolkit.workflows.sealed import opens_packs
 
 
+@opens_packs
 @takes_options(Clustering, BatchOptions, but=("min_tiles",))
 def cluster(
     features: StrPath,
     out: StrPath,
     *,
-    k: int | Sequence[int] = Clustering().k,
+    k: int | Sequence[int] | None = None,
+    recipe: StrPath | None = None,
     guide: StrPath | None = None,
     assume_compatible: bool = False,
     **options: Any,
 ) -> Summary:
-    """Reduce each slide's features to a bag of `k` prototypes.
+    """Reduce each slide's features to a bag of `k` prototypes, by default 8.
 
     Several values of `k` share one pass over the features, and go to `out/k4`, `out/k8`, ...
     With `guide`, a run, each bag also gets the tiles that its model scores highest, and the
-    features are normalised if the guide's were.
+    features are normalised if the guide's were. With `recipe`, the settings are that file's,
+    model's or dataset's, and the features must have been made as it says.
     """
-    batch, dataset = with_options(BatchOptions(), options), Dataset(Path(features))
-    sizes = sorted({int(size) for size in (k if isinstance(k, Iterable) else [k])})
+    batch, dataset = with_options(BatchOptions(), options), Dataset(as_path(features))
+    agreed = None if recipe is None else read_recipe(recipe)
+    common = with_options(_clustering_of(agreed) if agreed else Clustering(), options)
+    given = common.k if k is None else k
+    sizes = sorted({int(size) for size in (given if isinstance(given, Iterable) else [given])})
     if not sizes:
         raise Refused("No k was given. Pass one, such as --k 8.")
-    common = with_options(Clustering(), options)
-    folders = [Path(out)] if len(sizes) == 1 else [Path(out, f"k{size}") for size in sizes]
+    folder = as_path(out)
+    folders = [folder] if len(sizes) == 1 else [folder / f"k{size}" for size in sizes]
     outputs = {f: replace(common, k=size) for f, size in zip(folders, sizes, strict=True)}
-    picker = None if guide is None else read_model(Path(guide)).as_guide()
+    picker = None if guide is None else read_model(as_path(guide)).as_guide()
+    if agreed:
+        picker = picker or _guide_of(agreed)
+        upstream = replace(agreed.recipe, clustering=None)
+        sides = {str(agreed.path): upstream, str(dataset.path): dataset.require("features").recipe}
+        join(sides, assume_compatible=assume_compatible)
+        for each in outputs.values():
+            guided = replace(each, guide=picker.hash if picker else None)
+            agreed.require(Recipe(clustering=guided), "this call")
     summary = cluster_dataset(dataset, outputs, picker, assume_compatible, **batch.for_runner)
     return batch.judge(summary)
+
+
+def _clustering_of(agreed: Agreed) -> Clustering:
+    """`pack` applies the floor on a prototype's tiles, and the guide is added by its file."""
+    if not agreed.recipe.clustering:
+        raise Refused(
+            f"{agreed.path} says nothing of bags. Take the recipe from bags, or give --k."
+        )
+    return replace(agreed.recipe.clustering, min_tiles=1, guide=None)
+
+
+def _guide_of(agreed: Agreed) -> ModelFile | None:
+    if not agreed.recipe.clustering or not agreed.recipe.clustering.guide:
+        return None
+    if agreed.guide is None:
+        raise Refused(
+            f"In {agreed.path}, a model picks tiles for each bag. Ask for that packed model, and "
+            "give it with --guide."
+        )
+    return agreed.guide
 
 
 def cluster_dataset(

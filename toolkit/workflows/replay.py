@@ -12,7 +12,7 @@ from formats.errors import Refused
 from formats.files import digest
 from formats.model import ModelFile
 from formats.pack import is_pack
-from formats.recipe import Recipe, Tiling, join
+from formats.recipe import Embedding, Recipe, Tiling, join
 from toolkit.cohort.collection import Collection, combine, open_input
 from toolkit.slides.options import Reading
 
@@ -42,7 +42,7 @@ class NewData:
         *,
         exact: bool,
         tiling: Tiling | None,
-        weights: str | None = None,
+        expected: Embedding | None = None,
     ) -> Dataset:
         """The features of slides, which need `tiling`, or of tiles.
 
@@ -54,7 +54,7 @@ class NewData:
             source,
             out,
             encoder=encoder,
-            weights=weights,
+            expected=expected,
             precision="fp32" if exact else "auto",
             tiling=tiling,
             reading=self.reading if tiling else Reading(),
@@ -109,7 +109,7 @@ def _prepare(
             resolve_encoder(new.encoder or recipe.embedding.encoder),
             exact=recipe.embedding.precision == "fp32",
             tiling=recipe.tiling if are_slides else None,
-            weights=recipe.embedding.weights,
+            expected=recipe.embedding,
         )
     if not (clustering := recipe.clustering):
         return dataset

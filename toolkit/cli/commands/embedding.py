@@ -1,16 +1,32 @@
-"""`embed`, `cluster` and `fetch`."""
+"""`embed`, `cluster`, `recipe`, `encoders` and `fetch`."""
 
+import json as json_text
+from typing import Any
+
+import click
+
+from formats.recipe import Precision
 from toolkit.cli import options as o
 from toolkit.cli import output
 from toolkit.cli.command import Command
+from toolkit.cli.keys import KEYS
 from toolkit.cli.options import PATH, Option
 
 _ENCODER = Option(
     str,
-    "resnet50-trunc, resnet18, resnet50, clip-vit-b32, clip-vit-l14, uni, uni2-h, virchow2, "
-    "h-optimus-0, prov-gigapath, timm:NAME, open_clip:NAME/TAG, hf-hub:ORG/NAME, a folder, or a "
-    "MoVL run.",
+    "A name from `toolkit encoders`, timm:NAME, open_clip:NAME/TAG, hf-hub:ORG/NAME, a folder, or "
+    "a MoVL run.",
     "NAME",
+    "resnet50-trunc",
+)
+_RECIPE = Option(
+    PATH,
+    "Take all settings from a recipe file, run, packed model, pack or dataset.",
+    "PATH",
+    once=True,
+)
+_PRECISION = Option(
+    o.choice(Precision), "auto is the fastest that is exact enough.", default="auto"
 )
 
 
@@ -20,10 +36,17 @@ EMBED = Command(
     "Turn tiles, or slides tiled on the fly, into features.",
     {"INPUTS...": "A tile dataset, or slides."},
     {
-        "Options": {**o.OUT_FOLDER, "encoder": _ENCODER, **o.DEVICE, **o.PRECISION},
+        "Options": {
+            **o.OUT_FOLDER,
+            "encoder": _ENCODER,
+            "recipe": _RECIPE,
+            **o.DEVICE,
+            "precision": _PRECISION,
+        },
         "Tiling": o.TILING,
         "Slides": o.READING,
         "Batch": o.BATCH,
+        **KEYS,
     },
     finish=output.status,
 )
@@ -36,15 +59,25 @@ CLUSTER = Command(
     {
         "Options": {
             **o.OUT_FOLDER,
-            **o.sizes("Prototypes in a bag. 4,8 writes DIR/k4 and DIR/k8."),
+            **o.sizes("Prototypes in a bag. 4,8 writes DIR/k4 and DIR/k8.", "8"),
+            "recipe": _RECIPE,
             "normalize": Option(bool, "L2-normalise the features first.", negatable=True),
             "guide": Option(PATH, "A run whose top tiles are added to each bag.", "RUN"),
             "seed": Option(int, "The random seed of k-means.", "N"),
             **o.ASSUME,
         },
         "Batch": o.BATCH,
+        **KEYS,
     },
     finish=output.status,
+)
+
+RECIPE = Command(
+    "recipe",
+    "recipes:write_recipe",
+    "Write the settings behind a dataset or model, for other sites' --recipe.",
+    {"PATH": "A dataset, pack, run or packed model."},
+    {"Options": o.output("FILE.json", "The recipe file."), **KEYS},
 )
 
 FETCH = Command(
@@ -52,6 +85,29 @@ FETCH = Command(
     "embed:fetch",
     "Download weights into HF_HOME, for nodes without a network.",
     {"[ENCODERS]...": "Encoders, as --encoder names them. By default, embed's."},
-    {},
+    KEYS,
     finish=output.hashes,
+)
+
+
+def _show_encoders(rows: list[dict[str, Any]], *, json: bool = False) -> None:
+    if json:
+        click.echo(json_text.dumps(rows, indent=2))
+        return
+    line = "{:16}{:7}{:22}{:7}{:7}{}".format
+    click.echo(line(*rows[0]))
+    for row in rows:
+        click.echo(
+            line(*(("yes" if v else "no") if isinstance(v, bool) else str(v) for v in row.values()))
+        )
+
+
+ENCODERS = Command(
+    "encoders",
+    "embed:encoders",
+    "List the named encoders, with their widths, licences and gating.",
+    {},
+    {"Options": {"json": Option(bool, "Print JSON.")}},
+    finish=_show_encoders,
+    own=["json"],
 )
