@@ -99,8 +99,8 @@ def _check_supported(config: dict[str, Any], source: object, preset: Preset) -> 
 
 def _preprocessing(folder: Path, config: dict[str, Any], preset: Preset) -> dict[str, Any]:
     if preset.statistics:
-        mean, std = preset.statistics
-        return {"size": (224, 224), "mean": mean, "std": std, "interpolation": preset.interpolation}
+        statistics = dict(zip(("mean", "std"), preset.statistics, strict=True))
+        return {"size": (224, 224), "interpolation": preset.interpolation, **statistics}
     file = folder / PREPROCESSOR
     stated = json.loads(file.read_bytes()) if file.exists() else {}
     normalises = stated.get("do_normalize", True)

@@ -11,8 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from timm.layers import Attention, GluMlp, LayerNorm, LayerScale, Mlp
 from timm.layers.activations import GELU, GELUTanh
+from timm.layers.attention import Attention
+from timm.layers.layer_scale import LayerScale
+from timm.layers.mlp import GluMlp, Mlp
+from timm.layers.norm import LayerNorm
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
@@ -152,7 +155,7 @@ class FastBlock(nn.Module):
         return x
 
     def _split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
-        return x.unflatten(2, (-1, self._heads, self._width)).permute(2, 0, 3, 1, 4).unbind()
+        return x.view(*x.shape[:2], -1, self._heads, self._width).permute(2, 0, 3, 1, 4).unbind()
 
 
 class Update(nn.Module):
@@ -180,7 +183,7 @@ class Update(nn.Module):
 
 
 def _weights(layer: Any, gelu: str | None = None) -> Weights:
-    parts = list(layer) if isinstance(layer, SplitLinear) else [layer]
+    parts: list[Any] = list(layer) if isinstance(layer, SplitLinear) else [layer]
     biases = [p.weight.new_zeros(len(p.weight)) if p.bias is None else p.bias for p in parts]
     return Weights([part.weight.detach() for part in parts], torch.cat(biases).detach(), gelu)
 

@@ -11,7 +11,7 @@ ROWS = 1024  # oneDNN picks the layout of the weights for about this many tokens
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str | None) -> Any:
-    activation = ("gelu", [], gelu) if gelu else ("none", [], "")
+    activation: Any = ("gelu", [], gelu) if gelu else ("none", [], "")
     return torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, bias, *activation)
 
 
@@ -36,7 +36,7 @@ class OneDnnArithmetic(Arithmetic):
         # A key that all tokens share does not change the softmax, and costs the scores precision.
         keys = keys.contiguous()
         keys = keys - keys.mean(2, keepdim=True)
-        scores = (queries.contiguous() * queries.shape[-1] ** -0.5) @ keys.mT
+        scores: Tensor = (queries.contiguous() * queries.shape[-1] ** -0.5) @ keys.mT
         return scores.softmax(-1) @ values.contiguous()
 
 
