@@ -2,7 +2,7 @@
 
 python -m benchmarks.epoch_speed
 
-Each model runs on the threads that `train` gives it, with its slides already in memory. The slow
+Each network runs on the threads that `train` gives it, with its slides already in memory. The slow
 ones are timed on fewer slides, and every time is given per slide.
 """
 

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 import numpy as np
@@ -17,13 +17,46 @@ from formats.recipe import Recipe
 from formats.tensors import Tensors
 from formats.version import tag
 
-_GUIDE = "guide."
+_GUIDE, _SITE = "guide.", "site."
+
+
+Level = Literal["slide", "patient"]
+
+
+class Target(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One thing that a model predicts, from the column `name`. Each task uses its own fields."""
+
+    task: str = "classification"
+    name: str | None = None
+    classes: tuple[str, ...] = ()
+    #: It is predicted where its probability reaches `threshold`, chosen for `sensitivity`.
+    positive: str | None = None
+    sensitivity: float | None = None
+    threshold: float | None = None
+    #: A number is the network's output times `scale`, plus `centre`.
+    centre: float = 0.0
+    scale: float = 1.0
+    #: Above this risk is the high-risk group. Survival is predicted at the times `survival_at`.
+    risk_cut: float | None = None
+    survival_at: tuple[float, ...] = ()
+    #: Times on a fixed grid, each with the cumulative hazard at a risk of 0.
+    baseline_hazard: tuple[tuple[float, float], ...] = ()
+
+
+class Covariate(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A clinical column: one of `categories`, or else a number that is standardised."""
+
+    name: str
+    categories: tuple[str, ...] = ()
+    centre: float = 0.0
+    scale: float = 1.0
 
 
 class ModelMetadata(Struct, frozen=True, kw_only=True):
     """The JSON document in the `card` tensor. `recipe` says how the model's input is made.
 
-    `target` is the name of the label column, and `settings` belong to the kind of `model`.
+    A model without `targets` predicts one of `classes`, from the label column `target`.
+    `settings` belong to the kind of `model`.
     """
 
     format: str = tag("model")
@@ -31,13 +64,20 @@ class ModelMetadata(Struct, frozen=True, kw_only=True):
     task: str = "classification"
     target: str | None = None
     classes: tuple[str, ...]
+    targets: tuple[Target, ...] = ()
+    level: Level = "slide"
+    covariates: tuple[Covariate, ...] = ()
     recipe: Recipe
     settings: dict[str, Any]
+
+    @property
+    def all_targets(self) -> tuple[Target, ...]:
+        return self.targets or (Target(task=self.task, name=self.target, classes=self.classes),)
 
 
 @dataclass(frozen=True)
 class ModelFile:
-    """`patients` are hashes of the training patients' ids. They never leave a run folder.
+    """`patients` and `sites` are hashes of the training set's ids. They never leave a run folder.
 
     `document` is the metadata as it was read, so that a model's hash is the same in any release.
     """
@@ -46,6 +86,7 @@ class ModelFile:
     weights: Tensors
     patients: frozenset[str] = field(default_factory=frozenset)
     document: bytes | None = None
+    sites: frozenset[str] = field(default_factory=frozenset)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -53,10 +94,10 @@ class ModelFile:
             raise Refused(
                 f"{path} is not a model. Give the --out folder of `toolkit train`, or a packed run."
             )
-        return cls._from_tensors(tensors.read(path, "model"), path)
+        return cls.from_tensors(tensors.read(path, "model"), path)
 
     @classmethod
-    def _from_tensors(cls, found: Tensors, path: Path) -> Self:
+    def from_tensors(cls, found: Tensors, path: Path) -> Self:
         body = dict(found)
         checksum, patients = (body.pop(name, np.empty(0)) for name in ("checksum", "patients"))
         if checksum.tobytes() != _checksum(body) or "card" not in body:
@@ -65,8 +106,19 @@ class ModelFile:
         metadata = parse_json(document, ModelMetadata, "model", path)
         if not all(np.isfinite(array).all() for array in body.values()):
             raise Refused(f"{path} has non-finite weights. Train the model again.")
+        sizes, sketches = (body.get(f"seen.{name}", ()) for name in ("sizes", "sketches"))
+        shapes = np.shape(sizes), np.shape(sketches), np.ndim(body.get("seen", ()))
+        if shapes not in (((0,), (0,), 1), ((np.size(sizes),), (np.size(sizes), 32), 1)):
+            raise Refused(f"{path} has a damaged list of training slides. Copy it again.")
         hashes = frozenset(patients.tobytes().decode(errors="replace").split())
-        return cls(metadata, body, hashes, document)
+        sites = frozenset(entry for entry in hashes if entry.startswith(_SITE))
+        return cls(
+            metadata,
+            body,
+            hashes - sites,
+            document,
+            frozenset(s.removeprefix(_SITE) for s in sites),
+        )
 
     @cached_property
     def hash(self) -> str:
@@ -74,14 +126,14 @@ class ModelFile:
         return _checksum(self._body()).hex()
 
     def write(self, path: Path) -> None:
-        write_bytes(path, tensors.encode(self._tensors(), "model"))
+        write_bytes(path, tensors.encode(self.tensors(), "model"))
 
     def without_patients(self) -> Self:
-        return replace(self, patients=frozenset())
+        return replace(self, patients=frozenset(), sites=frozenset())
 
     def with_guide(self, guide: "ModelFile") -> Self:
         """With the model that picks its exemplars inside, so that one file repeats both passes."""
-        inner = guide.without_patients()._tensors()
+        inner = guide.without_patients().tensors()
         weights = self.weights | {_GUIDE + name: array for name, array in inner.items()}
         patients = self.patients | {_GUIDE + patient for patient in guide.patients}
         return replace(self, weights=weights, patients=patients)
@@ -92,10 +144,10 @@ class ModelFile:
         if not inner:
             return self
         patients = frozenset(p.removeprefix(_GUIDE) for p in self.patients if p.startswith(_GUIDE))
-        return replace(self._from_tensors(inner, Path("The model's guide")), patients=patients)
+        return replace(self.from_tensors(inner, Path("The model's guide")), patients=patients)
 
-    def _tensors(self) -> Tensors:
-        patients = " ".join(sorted(self.patients)).encode()
+    def tensors(self) -> Tensors:
+        patients = " ".join(sorted(self.patients | {_SITE + site for site in self.sites})).encode()
         extra = {"checksum": bytes.fromhex(self.hash), "patients": patients}
         return self._body() | {name: np.frombuffer(data, np.uint8) for name, data in extra.items()}
 

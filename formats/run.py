@@ -1,14 +1,15 @@
 """Reading a run folder, whatever its model."""
 
+import hashlib
 from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from formats import tensors
+from formats import envelope
 from formats.errors import Refused
 from formats.files import parse_json, sha256
-from formats.model import ModelFile
+from formats.model import Level, ModelFile, Target
 from formats.records import Checksum, Count
 from formats.version import NewerFormat, tag
 
@@ -16,9 +17,11 @@ RUN = "run.json"
 MODEL = "model.safetensors"
 METRICS = "metrics.json"
 PREDICTIONS = "predictions.csv"
+SLIDES = "slides.csv"
 CURVES = "curves.csv"
 COST = "cost.json"
 FOLDS = "folds"
+FROZEN_MODEL = "frozen model"
 
 _FileName = Annotated[str, Meta(pattern=r"^(folds/)?[^/.][^/]*$")]
 
@@ -53,31 +56,56 @@ class CohortSummary(Struct, frozen=True, kw_only=True):
     sites_from: list[str]
 
 
-class Metrics(Struct, frozen=True, kw_only=True):
-    """The members of `metrics.json` that every run has. `left_out` lists ids by cause."""
+class Scores(Struct, frozen=True, kw_only=True):
+    """One target's main metrics, which are those of its task."""
+
+    target: Target | None = None
+    auroc: Metric | None = None
+    macro_f1: Metric | None = None
+    accuracy: Metric | None = None
+    pearson: Metric | None = None
+    spearman: Metric | None = None
+    mae: Metric | None = None
+    r2: Metric | None = None
+    c_index: Metric | None = None
+
+
+class Metrics(Scores, frozen=True, kw_only=True):
+    """The main members of `metrics.json`. With several targets, the scores are under `targets`.
+
+    `left_out` lists ids by cause.
+    """
 
     format: str = tag("metrics")
     evaluation: str
-    auroc: Metric
-    macro_f1: Metric
-    accuracy: Metric
+    level: Level = "slide"
+    targets: dict[str, Scores] = {}
     cohort: CohortSummary | None = None
     left_out: dict[str, list[str]] = {}
 
 
 def is_run(path: Path) -> bool:
     """Whether this is a run folder or a packed run, whole or not."""
-    return (path / RUN).is_file() or tensors.has_kind(path, "model")
+    return (path / RUN).is_file() or envelope.has_kind(path, "model")
+
+
+def is_evaluation(path: Path) -> bool:
+    """Whether this is a folder that `evaluate` wrote: a run's results with no model."""
+    if (path / RUN).is_file() or not (path / METRICS).is_file():
+        return False
+    return f'"evaluation": "{FROZEN_MODEL}"'.encode() in (path / METRICS).read_bytes()[:512]
 
 
 def read_model(path: Path) -> ModelFile:
-    """The model of a run folder, a packed run, or one fold's file."""
+    """The model of a run folder, or of a packed run, which is held to `--signers`."""
     file = path / MODEL if path.is_dir() else path
     if not file.is_file():
         if (path / RUN).is_file():
             raise Refused(f"{path} has no {MODEL} yet. Repeat its train command to finish it.")
         cause = "is not a run" if path.exists() else "does not exist"
         raise Refused(f"{path} {cause}. Give the --out folder of `toolkit train`, or a packed run.")
+    if file == path and envelope.has_kind(file, "model"):
+        return ModelFile.from_tensors(envelope.PackedModel.read(file).tensors, file)
     return ModelFile.read(file)
 
 
@@ -87,9 +115,15 @@ def read_header(run: Path) -> RunHeader:
 
 def read_metrics(run: Path) -> dict[str, Any]:
     """A finished run's metrics, with the meaning that they have in the present version."""
-    if not (run / RUN).is_file() or METRICS not in read_header(run).files:
+    finished = (run / RUN).is_file() and METRICS in read_header(run).files
+    if not finished and not is_evaluation(run):
         raise Refused(f"{run} is not a finished run folder. Give the --out of `toolkit train`.")
     document = (run / METRICS).read_bytes()
+    if finished and hashlib.sha256(document).hexdigest() != read_header(run).files[METRICS]:
+        raise Refused(
+            f"{run / METRICS} does not match its checksum. Copy it again, or delete it and repeat "
+            "the train command."
+        )
     version = parse_json(document, Metrics, "metrics", run / METRICS).format
     metrics = parse_json(document, dict, "metrics", run / METRICS)
     if version == "protobag-metrics/1.0" and len(metrics["classes"]) == 2:
@@ -110,7 +144,7 @@ def run_damage(path: Path) -> list[str]:
     """A line for each piece of damage. Empty when the run, or model file, is finished and whole."""
     try:
         if not path.is_dir():
-            read_model(path)
+            ModelFile.read(path) if path.is_file() else read_model(path)
             return []
         files = read_header(path).files
     except NewerFormat:

@@ -41,6 +41,6 @@ class Synthetic:
         labels = self.labels
         if table is not None:
             table.write_csv(labels := out.with_name(f"{out.name}.csv"))
-        options.setdefault("settings", settings_for(model, epochs=4, learning_rate=0.01))
+        options.setdefault("settings", settings_for(model, epochs=4, members=2, learning_rate=0.01))
         given = Sources(inputs=[on or self.bags], labels=labels, **sources or {})
         return train(given, out, **options)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from toolkit.workflows.doctor import doctor as doctor
     from toolkit.workflows.embed import embed as embed
     from toolkit.workflows.embed import fetch as fetch
+    from toolkit.workflows.evaluate import evaluate as evaluate
     from toolkit.workflows.inspection import inspect as inspect
     from toolkit.workflows.inspection import verify as verify
     from toolkit.workflows.interop import export as export
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from toolkit.workflows.predict import Model as Model
     from toolkit.workflows.predict import load_model as load_model
     from toolkit.workflows.predict import predict as predict
+    from toolkit.workflows.removal import remove as remove
     from toolkit.workflows.report import write_report as write_report
     from toolkit.workflows.sharing import merge as merge
     from toolkit.workflows.sharing import pack as pack
@@ -58,6 +60,7 @@ _HOMES = {
     "demo": "toolkit.workflows.demo",
     "doctor": "toolkit.workflows.doctor",
     "embed": "toolkit.workflows.embed",
+    "evaluate": "toolkit.workflows.evaluate",
     "fetch": "toolkit.workflows.embed",
     "inspect": "toolkit.workflows.inspection",
     "verify": "toolkit.workflows.inspection",
@@ -67,6 +70,7 @@ _HOMES = {
     "Model": "toolkit.workflows.predict",
     "load_model": "toolkit.workflows.predict",
     "predict": "toolkit.workflows.predict",
+    "remove": "toolkit.workflows.removal",
     "write_report": "toolkit.workflows.report",
     "merge": "toolkit.workflows.sharing",
     "pack": "toolkit.workflows.sharing",

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from formats.errors import Refused
-from toolkit.cohort.folds import cross_validation, given_splits
+from toolkit.cohort.folds import cross_validation
 from toolkit.cohort.protocol import Protocol
+from toolkit.cohort.splits import given_splits
 
 CLASSES = ("a", "b", "c")
 PATIENTS = np.repeat(np.arange(60), np.arange(60) % 3 + 1)

@@ -154,7 +154,7 @@ def test_a_pattern_and_a_label_map_apply_without_a_table(cohort, tmp_path):
     assert (
         sorted(r.label for r in Pack(tmp_path / "again").records.values()) == ["c"] * 8 + ["d"] * 8
     )
-    with pytest.raises(Refused, match="--label-column says how to read a label table"):
+    with pytest.raises(Refused, match="'stage' is asked for, but no table is read"):
         plan(tmp_path / "merged", label_column="stage")
 
 

@@ -13,12 +13,12 @@ from toolkit.models.mil import fit as fitting
 from toolkit.models.mil.adversary import Adversary, reversal_strength
 from toolkit.models.mil.augment import drop_vectors, remix
 from toolkit.models.mil.batch import Batch, Instances
-from toolkit.models.mil.fit import Trainer, TrainingSet, fit
+from toolkit.models.mil.ensemble import fit
+from toolkit.models.mil.fit import Trainer, TrainingSet
 from toolkit.models.mil.heads import settings_for
 from toolkit.models.mil.optimiser import Optimiser
 from toolkit.models.mil.scaling import Scaler
 from toolkit.models.mil.slide_model import SlideModel
-from toolkit.tasks.calibration import fit_calibration
 
 CPU = torch.device("cpu")
 SMALL_PAPER = {"blocks": 2, "token_width": 8, "channel_width": 8, "domain_widths": (8, 8)}
@@ -59,7 +59,7 @@ def training_set(n=12):
 def test_the_paper_preset_is_the_published_network():
     settings = settings_for("protomixer", "paper")
     with torch.device("meta"):
-        network = SlideModel(metadata(settings, dim=1024)).network
+        network = SlideModel(metadata(settings, dim=1024)).members[0].network
         adversary = Adversary(1024, 700, 3, settings)
     assert len({id(block.channel_mlp[0].weight) for block in network.blocks}) == 12
     block = network.blocks[0]
@@ -145,14 +145,6 @@ def test_site_damping_shrinks_the_site_and_keeps_the_class():
     assert (by_site / by_class, by_site + by_class) == pytest.approx((0.25, 2))
 
 
-def test_calibration_recovers_a_known_factor_and_offset():
-    rng = np.random.default_rng(0)
-    true = rng.normal(size=(20_000, 3))
-    labels = (true + rng.gumbel(size=true.shape)).argmax(axis=1)
-    factor, offsets = fit_calibration((true - [1, 0, -1]) / 3, labels, np.ones(len(labels)))
-    assert [factor, *offsets] == pytest.approx([3, 1, 0, -1], abs=0.2)
-
-
 def test_dropping_vectors_leaves_every_slide_a_prototype():
     batch = Batch.of([slide(1).with_exemplars(torch.randn(4, 6)) for _ in range(50)])
     assert drop_vectors(batch, 0.9).shares.sum(dim=1).tolist() == [1] * 50
@@ -166,7 +158,7 @@ def test_remix_adds_points_towards_the_partners_nearest_prototype():
 
 
 def test_the_instance_loss_takes_the_most_and_least_attended_vectors():
-    network, batch = scrambled(MODELS[2]).network, Batch.of([slide(3), slide(40)])
+    network, batch = scrambled(MODELS[2]).members[0].network, Batch.of([slide(3), slide(40)])
     output = network(batch)
     logits = network.instance_head(output.hidden[3:])[output.attention[3:].argsort()]
     positive, negative = logits[-8:, 1], torch.cat([logits[:8, 1], logits[-8:, ::2].ravel()])
@@ -192,7 +184,7 @@ def test_training_killed_between_epochs_ends_with_the_same_weights(settings, tmp
     with pytest.raises(KeyboardInterrupt):
         fit(model, training_set(), seed=[0], device=CPU, checkpoint=tmp_path / "state")
     resumed, curve = fit(model, training_set(), seed=[0], device=CPU, checkpoint=tmp_path / "state")
-    assert (epochs, len(curve)) == ([0, 1, 2, 2], 3)
+    assert (epochs, len(curve)) == ([0, 1, 2, 2] + [0, 1, 2] * (settings.members - 1), 3)
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
 
 

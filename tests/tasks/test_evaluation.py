@@ -4,9 +4,25 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
-from toolkit.tasks.classification import positive_class
-from toolkit.tasks.evaluation import HeldOut, evaluate, site_alone
-from toolkit.tasks.metrics import Scorer, score
+from formats.model import Target
+from toolkit.tasks import evaluation
+from toolkit.tasks.classification import Classification, positive_class, site_alone
+from toolkit.tasks.task import HeldOut
+
+
+def task(probabilities, **fields):
+    return Classification(Target(classes=tuple("abc"[: probabilities.shape[1]]), **fields))
+
+
+def score(labels, probabilities, weights=None, **fields):
+    weights = np.ones(len(labels)) if weights is None else weights
+    with np.errstate(invalid="ignore"):
+        found = task(probabilities, **fields).scorer(labels[:, None], probabilities)(weights[None])
+    return {name: values[0] for name, values in found.items()}
+
+
+def evaluate(rows):
+    return evaluation.evaluate(task(rows.predictions), rows, pooled=False, seed=0)
 
 
 def predictions(n=120, classes=3):
@@ -19,22 +35,50 @@ def predictions(n=120, classes=3):
 def held_out(labels, probabilities, **fields):
     rows = np.arange(len(labels))
     plain = {"patients": rows, "folds": rows % 2, "repeats": rows * 0}
-    return HeldOut(classes="abc", labels=labels, probabilities=probabilities, **plain | fields)
+    return HeldOut(targets=labels[:, None], predictions=probabilities, **plain | fields)
 
 
 def test_figures_equal_scikit_learns_under_any_weights():
     labels, probabilities = predictions()
     weights = np.random.default_rng(1).integers(0, 3, len(labels)).astype(float)
-    ours, called = Scorer(labels, probabilities).overall(weights), probabilities.argmax(axis=1)
+    ours, called = score(labels, probabilities, weights), probabilities.argmax(axis=1)
     weighted = {"sample_weight": weights}
     theirs = {
         "auroc": reference.roc_auc_score(labels, probabilities, multi_class="ovr", **weighted),
+        "auprc": reference.average_precision_score(labels, probabilities, **weighted),
         "macro_f1": reference.f1_score(labels, called, average="macro", **weighted),
         "accuracy": reference.accuracy_score(labels, called, **weighted),
         "balanced_accuracy": reference.balanced_accuracy_score(labels, called, **weighted),
         "brier": reference.brier_score_loss(labels, probabilities, **weighted),
     }
     assert {name: ours[name] for name in theirs} == pytest.approx(theirs)
+
+
+def test_the_positive_class_has_scikit_learns_auprc_sensitivity_and_specificity():
+    labels, probabilities = predictions()
+    ours, truth = score(labels, probabilities, positive="b"), labels == 1
+    called = probabilities.argmax(axis=1) == 1
+    assert [ours["auprc"], ours["sensitivity"], ours["specificity"]] == pytest.approx(
+        [
+            reference.average_precision_score(truth, probabilities[:, 1]),
+            reference.recall_score(truth, called),
+            reference.recall_score(~truth, ~called),
+        ]
+    )
+
+
+def test_a_paired_difference_is_far_surer_than_either_side():
+    labels, probabilities = predictions(300)
+    better = probabilities + 0.02 * np.eye(3)[labels]
+    sides = [(task(p), held_out(labels, p)) for p in (better, probabilities)]
+    first, second = evaluation.Estimate.alike(sides, pooled=True, seed=0)
+    gain = first.gain_over(second, "auroc")
+    assert gain["mean"] == pytest.approx(
+        score(labels, better)["auroc"] - score(labels, probabilities)["auroc"]
+    )
+    assert 0 < gain["ci95"][0] < gain["mean"] < gain["ci95"][1] and gain["p"] < 0.01
+    assert first.draws["auroc"].std() > 3 * np.ptp(gain["ci95"]) / 4
+    assert first.gain_over(first, "auroc") == {"mean": 0, "ci95": [0, 0], "p": 1}
 
 
 def test_calibration_error_is_the_gap_between_confidence_and_accuracy():

@@ -12,8 +12,17 @@ from typing import Literal, NoReturn
 
 import click
 
-from formats.errors import Refused, SlideError
-from toolkit.cli.commands import embedding, interop, prediction, setup, sharing, tiling, training
+from formats.errors import Refused, SlideError, StorageError
+from toolkit.cli.commands import (
+    embedding,
+    interop,
+    prediction,
+    removal,
+    setup,
+    sharing,
+    tiling,
+    training,
+)
 from toolkit.cli.logs import configure_logging
 from toolkit.version import __version__
 
@@ -28,8 +37,14 @@ COMMANDS: dict[str, list[click.Command]] = {
         training.TRAIN,
         prediction.PREDICT,
     ],
-    "Experiments": [training.SWEEP, training.COMPARE],
-    "Other sites and tools": [sharing.PACK, sharing.MERGE, interop.IMPORT, interop.EXPORT],
+    "Experiments": [prediction.EVALUATE, training.SWEEP, training.COMPARE],
+    "Other sites and tools": [
+        sharing.PACK,
+        sharing.MERGE,
+        removal.REMOVE,
+        interop.IMPORT,
+        interop.EXPORT,
+    ],
     "Checks and set-up": [
         prediction.REPORT,
         sharing.INSPECT,
@@ -45,7 +60,7 @@ class _Toolkit(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, commands in COMMANDS.items():
             with formatter.section(title):
-                formatter.write_dl([(f"{each.name:7}", each.help or "") for each in commands])
+                formatter.write_dl([(f"{each.name:8}", each.help or "") for each in commands])
 
 
 @click.group(
@@ -90,7 +105,7 @@ def main() -> NoReturn:
         status = REFUSED
     except _Stopped as stop:
         log.error(f"Stopped by {stop}. Finished work is kept: the same call resumes.")
-    except OSError as error:
+    except (OSError, StorageError) as error:
         log.error(f"{error}. Finished work is kept: put that right, and the same call resumes.")
     except Exception:
         log.exception("The step broke off. Finished work is kept.")

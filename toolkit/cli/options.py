@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, get_args
 
 import click
 
+from formats.paths import as_path
 from formats.recipe import Codec, Colour, Precision
 from toolkit.slides.options import ReaderName
 
-PATH = click.Path(path_type=Path, readable=False)
+PATH = as_path
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,9 @@ READING: Options = {
 LABELS: Options = {
     "labels": Option(PATH, "A CSV, TSV, xlsx or parquet table of labels.", "TABLE", once=True),
     "slide_column": column("The column of slide ids. With no header, number the columns."),
-    "label_column": column("The column of labels."),
+    "label_column": Option(
+        str, "The column of labels. Several are several targets.", "NAME", repeatable=True
+    ),
     "patient_column": column("The column of patients."),
     "site_column": column("The column of hospitals."),
     "sheet": column("The workbook's sheet."),
@@ -95,6 +97,18 @@ LABELS: Options = {
     ),
     "patient_pattern": Option(str, "Finds the patient in a slide's id.", "REGEX", once=True),
     "label_map": Option(str, "Rename a class. OLD= leaves it out.", "OLD=NEW", repeatable=True),
+}
+COVARIATES: Options = {
+    "covariate": Option(str, "A clinical column, numeric or categorical.", "NAME", repeatable=True)
+}
+OUTCOMES: Options = {
+    "time_column": column("The column of follow-up times, for survival."),
+    "event_column": column("With it: the column in which 1 is an event."),
+    "censored_column": column("Or: the column in which 1 is censored."),
+    **COVARIATES,
+}
+SURVIVAL_AT: Options = {
+    "survival_at": Option(float, "Predict survival at this time.", "TIME", repeatable=True)
 }
 
 

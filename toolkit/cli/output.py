@@ -20,6 +20,10 @@ def status(result: "Summary | Predictions") -> int:
     return int(not result.ok)
 
 
+def evaluation(metrics: dict[str, Any]) -> int:
+    return int(not metrics["ok"])
+
+
 def failed_exports(slide_ids: list[str]) -> int:
     return int(bool(slide_ids))
 

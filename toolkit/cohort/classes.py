@@ -9,6 +9,7 @@ from formats.errors import Refused, listed
 from toolkit.cohort.patients import linked
 from toolkit.tables.ids import spelling_key, without_decimals
 from toolkit.tables.options import Renames, parse_pairs
+from toolkit.tables.reading import BLANKS
 
 
 def as_in_tables(label: str) -> str:
@@ -31,6 +32,11 @@ def class_renames(label_map: Renames, labels: Collection[str]) -> dict[str, str]
             raise Refused(
                 f"--label-map names the class {old!r}, and the labels are "
                 f"{listed(sorted(labels), 20) or 'not given'}. {hint}"
+            )
+        if new and new in BLANKS:
+            raise Refused(
+                f"--label-map would make a class {new!r}, which tables read as no value. To leave "
+                f"the class out, write --label-map '{old}='."
             )
         renames |= dict.fromkeys(by_spelling[as_in_tables(old)], as_in_tables(new))
     return renames

@@ -12,7 +12,7 @@ from formats.errors import listed
 from formats.run import CohortSummary
 from formats.tensors import Array
 from toolkit.cohort.folds import Indices, codes
-from toolkit.tables.labels import LabelRow
+from toolkit.tables.labels import LabelRow, is_measured
 
 log = logging.getLogger(__name__)
 
@@ -65,11 +65,16 @@ class Cohort:
 
     @cached_property
     def summary(self) -> CohortSummary:
-        targets = dict.fromkeys(c["label"] for c in self.columns.values() if "label" in c)
+        targets = dict.fromkeys(
+            c[r] for c in self.columns.values() for r in ("label", "time") if r in c
+        )
+        classes = Counter(
+            row.label for row in self.rows if row.label and not is_measured(row.values)
+        )
         return CohortSummary(
             target=", ".join(targets) or None,
             columns=self.columns,
-            classes=dict(sorted(Counter(row.label for row in self.rows if row.label).items())),
+            classes=dict(sorted(classes.items())),
             n_patients=len(np.unique(self.patients)),
             patients_from=list(self.patients_from),
             sites=dict(sorted(Counter(row.site for row in self.rows if row.site).items())),

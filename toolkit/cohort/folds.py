@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from formats.errors import Refused, listed
+from formats.errors import Refused
 from toolkit.cohort.protocol import Protocol
-from toolkit.tables.reading import column_key
 
 Indices = NDArray[np.int64]
 
@@ -61,62 +60,27 @@ def assign_folds(labels: Indices, groups: Indices, n_folds: int, seed: Sequence[
 def cross_validation(
     labels: Indices, groups: Indices, classes: Sequence[str], protocol: Protocol
 ) -> list[Split]:
-    """Splits that keep `groups` whole. With no more sites than folds, each is left out in turn."""
+    """Splits that keep `groups` whole. With no more sites than folds, each is left out in turn.
+
+    `labels` are spread evenly. If they are `classes`, each must be large enough for that.
+    """
     folds = protocol.folds
     if protocol.split_by == "site":
         folds = min(folds, len(np.unique(groups)))
     _check_class_sizes(labels, groups, classes, protocol.split_by, folds)
+    if (count := len(np.unique(groups))) < max(folds, 2):
+        raise Refused(
+            f"The cohort has {count} {protocol.split_by}{'s' * (count != 1)}, too few for "
+            f"{protocol.folds} folds. Add data, or lower --folds."
+        )
     splits = []
     for repeat in range(protocol.repeats):
         fold_of = assign_folds(labels, groups, folds, (protocol.seed, repeat))
-        splits += _splits_from_folds(fold_of, repeat)
+        splits += splits_from_folds(fold_of, repeat)
     return splits
 
 
-def given_splits(
-    values: Sequence[str | None], slides: Sequence[str], patients: Indices, *, repeats: int
-) -> list[Split]:
-    """Splits from a user's column: train, val and test, or a fold's name for each slide."""
-    if blank := [slide for slide, value in zip(slides, values, strict=True) if value is None]:
-        raise Refused(f"The split column is blank for {listed(blank)}. Fill it in for every slide.")
-    parts = np.array([SPLIT_NAMES.get(column_key(str(value)), str(value)) for value in values])
-    found = set(parts.tolist())
-    if found <= set(SPLIT_NAMES.values()) and "train" in found and len(found) > 1:
-        held_out = parts == ("test" if "test" in found else "val")
-        train, test = np.flatnonzero(~held_out), np.flatnonzero(held_out)
-        splits = [Split(repeat, 0, train, test) for repeat in range(repeats)]
-    elif len(found) > 1 and not found & set(SPLIT_NAMES.values()):
-        fold_of = codes([part.zfill(12) for part in parts.tolist()])
-        splits = [
-            split for repeat in range(repeats) for split in _splits_from_folds(fold_of, repeat)
-        ]
-    else:
-        raise Refused(
-            f"The split column holds {listed(sorted(found))}. It must hold train and test "
-            "(val is optional), or each slide's fold."
-        )
-    for split in splits:
-        shared = split.test[np.isin(patients[split.test], patients[split.train])]
-        if len(shared):
-            raise Refused(
-                "The split column puts a patient on both sides, with the slides "
-                f"{listed(slides[at] for at in shared)}. Keep each patient's slides together."
-            )
-    return splits
-
-
-def check_training_parts(splits: Sequence[Split], labels: Indices, classes: Sequence[str]) -> None:
-    """Refuse a split whose model would be scored on a class that it could not learn."""
-    for split in splits:
-        if absent := sorted(set(range(len(classes))) - set(labels[split.train].tolist())):
-            raise Refused(
-                f"The training part of fold {split.fold} has no slide of the class "
-                f"{classes[absent[0]]!r}. Change the split, or leave the class out with "
-                f"--label-map '{classes[absent[0]]}='."
-            )
-
-
-def _splits_from_folds(fold_of: Indices, repeat: int) -> list[Split]:
+def splits_from_folds(fold_of: Indices, repeat: int) -> list[Split]:
     return [
         Split(repeat, int(fold), np.flatnonzero(fold_of != fold), np.flatnonzero(fold_of == fold))
         for fold in np.unique(fold_of)
@@ -131,8 +95,11 @@ def _check_class_sizes(
         found = len(np.unique(groups[labels == code]))
         if found < needed:
             fewer = f"Use --folds {found}, or leave" if found > 1 else "Leave"
+            numbers = all(other.lstrip("-").isdecimal() for other in classes) and len(classes) > 4
             raise Refused(
                 f"The class {name!r} comes from {found} {unit}{'s' * (found != 1)}, and these "
                 f"folds need {needed}. {fewer} it out with --label-map '{name}=', or merge it "
                 f"into another with --label-map '{name}=OTHER'."
+                + " If these are measurements, pass --task regression."
+                * numbers
             )

@@ -14,6 +14,7 @@ from toolkit.cohort.resolver import resolve
 from toolkit.cohort.samples import Sample, SampleSet, Unlabelled
 from toolkit.tables.labels import LabelRow, LabelTable
 from toolkit.tables.options import LabelOptions, TableSource
+from toolkit.tables.workbooks import refuse_hidden_rows
 
 # Slides that are read only to show how far apart different slides lie.
 _REFERENCE_SLIDES = 32
@@ -27,6 +28,7 @@ def label_slides(
     *,
     unlabelled: Unlabelled = "drop",
     drop_twins: bool = True,
+    needs_labels: bool = True,
 ) -> tuple[Cohort, list[SlideEntry]]:
     """The cohort in some collections, each with its table, and the entry of each of its slides."""
     entries = [entry for collection, _ in sets for entry in collection.entries]
@@ -35,7 +37,12 @@ def label_slides(
     for collection, table in sets:
         samples = [_sample(entry, collection.min_tiles) for entry in collection.entries]
         ids = [sample.id for sample in samples]
-        matches = None if table is None else LabelTable.read(table, options).match(ids)
+        matches = None
+        if table is not None:
+            read = LabelTable.read(table, options, needs_labels=needs_labels)
+            if unlabelled == "keep_without_table":  # the table decides whose data leaves
+                refuse_hidden_rows(table)
+            matches = read.match(ids)
         sample_sets.append(SampleSet(samples, matches))
     twins = partial(_twins, entries) if drop_twins else None
     cohort = resolve(sample_sets, options, unlabelled=unlabelled, find_twins=twins)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from toolkit.cohort.folds import Indices
-from toolkit.tables.ids import patient_key, spelling_key
+from toolkit.tables.ids import patient_key, site_key
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +56,7 @@ def group_patients(claims: Sequence[Sequence[Claim]], *also: Sequence[Hashable |
     named = [own[0] if own else None for own in claims]
     siteless = {claim.key for claim in named if claim and not claim.site}
     by_name = [
-        claim and (claim.key, "" if claim.key in siteless else spelling_key(claim.site or ""))
+        claim and (claim.key, "" if claim.key in siteless else site_key(claim.site or ""))
         for claim in named
     ]
     by_source: dict[str, list[Hashable | None]] = {}
@@ -64,5 +64,5 @@ def group_patients(claims: Sequence[Sequence[Claim]], *also: Sequence[Hashable |
         for claim in own:
             if claim.source not in by_source:
                 by_source[claim.source] = [None] * len(claims)
-            by_source[claim.source][at] = claim.key, claim.table or spelling_key(claim.site or "")
+            by_source[claim.source][at] = claim.key, claim.table or site_key(claim.site or "")
     return linked(by_name, *by_source.values(), *also)

@@ -9,15 +9,16 @@ from pathlib import PurePath
 
 import numpy as np
 
-from formats.errors import Refused
+from formats.errors import Refused, listed
 from toolkit.cohort.classes import check_sources_agree, check_spellings, class_renames
 from toolkit.cohort.cohort import Cohort
 from toolkit.cohort.folds import Indices
 from toolkit.cohort.patients import Claim, group_patients
 from toolkit.cohort.samples import Facts, SampleSet, Unlabelled, gather
-from toolkit.tables.ids import spelling_key, tcga_site
-from toolkit.tables.labels import LabelRow, Matches
+from toolkit.tables.ids import site_key, spelling_key, tcga_site
+from toolkit.tables.labels import LabelRow, Matches, is_measured
 from toolkit.tables.options import LabelOptions
+from toolkit.tables.reading import column_key
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +43,14 @@ def resolve(
     tables = [own.matches for own in sets if own.matches]
     if not tables:
         options.refuse_without_table()
-    every_label = {f.sample.carried.label for f in facts if f.sample.carried.label}
+    every_label = {label for fact in facts for label in fact.sample.carried.labels}
     renames = class_renames(options.label_map, every_label.union(*(t.labels for t in tables)))
     for fact in facts:
         fact.settle_label(renames, unlabelled, has_table=sets[fact.set].matches is not None)
-    _check_labels([fact for fact in facts if not fact.cause and fact.label])
+    if not tables:
+        _keep_columns_asked_for(facts, options)
+    # A measurement is in `values` too, and is no class.
+    _check_labels([f for f in facts if not f.cause and f.label and not is_measured(f.values)])
 
     copy_of = _drop_twins(facts, find_twins)
     claims = [list(fact.claims(options.patient_pattern)) for fact in facts]
@@ -63,7 +67,9 @@ def resolve(
 
     kept = [at for at, fact in enumerate(facts) if not fact.cause]
     rows = [
-        LabelRow(facts[at].label, names.get(groups[at]), sites[at], facts[at].split) for at in kept
+        LabelRow(fact.label, names.get(groups[at]), sites[at], fact.split, fact.values)
+        for at in kept
+        for fact in [facts[at]]
     ]
     # Patients are numbered by name, so that folds do not depend on the order of the inputs.
     order = {groups[at]: spelling_key(names.get(groups[at], facts[at].sample.id)) for at in kept}
@@ -87,6 +93,29 @@ def resolve(
         patients_from=sources,
         sites_from=sites_from,
     )
+
+
+def _keep_columns_asked_for(facts: Sequence[Facts], options: LabelOptions) -> None:
+    """With no table, the options that name columns choose among those that the input carries."""
+    carried = {column_key(key): key for fact in facts for key in fact.sample.carried.values}
+    asked = [("label", name) for name in options.label_columns]
+    asked += zip(("time", "event"), options.follow_up, strict=False)
+    wanted = {column_key(f"{role}:{name}") for role, name in asked}
+    for role, name in [*asked, *(("covariate", name) for name in options.covariates)]:
+        if column_key(f"{role}:{name}") not in carried:
+            has = listed(sorted(key.replace(":", " ", 1) for key in carried.values()), 20)
+            raise Refused(
+                f"The {role} column {name!r} is asked for, but no table is read, and the input "
+                f"carries {has or 'no such columns'}. Give a table with --labels, or leave the "
+                "option out."
+            )
+    for fact in facts if wanted else ():
+        fact.values = {
+            key: cell
+            for key, cell in fact.values.items()
+            if column_key(key) in wanted or key.startswith("covariate:")
+        }
+        fact.label = fact.label if is_measured(fact.values) else None
 
 
 def _check_labels(facts: Sequence[Facts]) -> None:
@@ -122,13 +151,15 @@ def _drop_twins(facts: Sequence[Facts], find_twins: FindTwins | None) -> list[in
                 f"{both} are the same slide, in the training set and the test set. Remove it "
                 "from one of them, or from its label table."
             )
-        if a.label and b.label and a.label != b.label:
-            raise Refused(
-                f"{both} are the same slide, labelled {a.label} and {b.label}. Correct one label, "
-                "or remove one slide from the label table."
-            )
+        pairs = [(a.label, b.label), *((cell, b.values.get(key)) for key, cell in a.values.items())]
+        for one, other in pairs:
+            if one and other and one != other:
+                raise Refused(
+                    f"{both} are the same slide, labelled {one} and {other}. Correct one label, "
+                    "or remove one slide from the label table."
+                )
         log.warning(f"{both} are the same slide. It is kept once.")
-        a.label, b.cause = a.label or b.label, "duplicates"
+        a.label, a.values, b.cause = a.label or b.label, b.values | a.values, "duplicates"
     return first
 
 
@@ -165,9 +196,7 @@ def _sites(facts: Sequence[Facts]) -> tuple[list[str | None], list[str]]:
         sites = [next(filter(None, map(tcga_site, fact.names)), None) for fact in facts]
         sources = {"TCGA barcodes"} if any(sites) else set()
     spellings: dict[str, str] = {}
-    return [site and spellings.setdefault(spelling_key(site), site) for site in sites], sorted(
-        sources
-    )
+    return [site and spellings.setdefault(site_key(site), site) for site in sites], sorted(sources)
 
 
 def _unused_rows(tables: Sequence[Matches]) -> list[str]:

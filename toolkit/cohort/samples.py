@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from toolkit.cohort.patients import Claim
@@ -50,6 +50,7 @@ class Facts:
     table: Matches | None
     row: LabelRow
     label: str | None = None
+    values: dict[str, str] = field(default_factory=dict)
     cause: str | None = None
 
     @property
@@ -63,14 +64,20 @@ class Facts:
     def settle_label(
         self, renames: dict[str, str], unlabelled: Unlabelled, has_table: bool
     ) -> None:
-        labels_from_table = self.table is not None and "label" in self.table.columns
-        given = self.row.label if labels_from_table else self.sample.carried.label
-        self.label = renames.get(given or "", given) or None
+        given = self.sample.carried
+        if self.table is not None and self.table.has_outcomes:
+            given = self.row
+        self.label = renames.get(given.label or "", given.label) or None
+        for key, cell in {**given.values, **self.row.values}.items():
+            if renamed := renames.get(cell, cell) if key.startswith("label:") else cell:
+                self.values[key] = renamed
         if self.sample.unusable:
             self.cause = self.sample.unusable
-        elif given and not self.label:
+        elif given.has_outcome and not LabelRow(self.label, values=self.values).has_outcome:
             self.cause = "dropped_by_label_map"
-        elif not given and (unlabelled == "drop" or (unlabelled != "keep" and has_table)):
+        elif not given.has_outcome and (
+            unlabelled == "drop" or (unlabelled != "keep" and has_table)
+        ):
             self.cause = "slides_without_label"
 
     def claims(self, pattern: str | None) -> Iterator[Claim]:

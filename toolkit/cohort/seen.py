@@ -9,7 +9,7 @@ from formats.files import digest
 from formats.model import ModelFile
 from formats.tensors import Array
 from toolkit.cohort.fingerprints import Fingerprint, Fingerprints
-from toolkit.tables.ids import spelling_key, tcga_patient
+from toolkit.tables.ids import patient_key, site_key, spelling_key, tcga_patient
 
 _EXACT, _SIZES, _SKETCHES = "seen", "seen.sizes", "seen.sketches"
 
@@ -20,15 +20,20 @@ def patient_hash(patient: str) -> str:
 
 
 def remembering(
-    model: ModelFile, slides: Iterable[Fingerprint], patients: Iterable[str]
+    model: ModelFile,
+    slides: Iterable[Fingerprint],
+    patients: Iterable[str],
+    sites: Iterable[str | None] = (),
 ) -> ModelFile:
     """The model with its training slides and patients, in an order that says nothing of either."""
     ordered = sorted(slides, key=lambda slide: slide.exact)
     many = Fingerprints.of(ordered)
     exact = np.unique(np.array([slide.exact for slide in ordered], np.int64))
     seen = {_EXACT: exact, _SIZES: many.sizes, _SKETCHES: many.sketches}
-    hashes = frozenset(map(patient_hash, patients))
-    return replace(model, weights=model.weights | seen, patients=hashes)
+    hashes = frozenset(patient_hash(patient_key(name)) for name in patients)
+    names = set(sites)
+    hospitals = frozenset(() if None in names else (digest(site_key(str(name))) for name in names))
+    return replace(model, weights=model.weights | seen, patients=hashes, sites=hospitals)
 
 
 def saw_slides(model: ModelFile, slides: Sequence[Fingerprint]) -> Array:
@@ -45,4 +50,11 @@ def saw_patient(model: ModelFile, patient: str, pack_site: str | None = None) ->
     """A pack's patient is `site/id` among several inputs, and plain `id` alone."""
     bare = patient.removeprefix(f"{pack_site}/")
     names = (bare, f"{pack_site}/{bare}", tcga_patient(bare))
-    return any(name and patient_hash(name) in model.patients for name in names)
+    # Format 1.0 has the hashes of ids as they were spelt.
+    spellings = (spelling for name in names if name for spelling in (name, patient_key(name)))
+    return any(patient_hash(spelling) in model.patients for spelling in spellings)
+
+
+def is_new_hospital(model: ModelFile, site: str | None) -> bool:
+    """Whether this site's ids are surely in another numbering than those of the training set."""
+    return bool(model.sites and site and digest(site_key(site)) not in model.sites)

@@ -25,7 +25,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
-    """A `unit` chart runs from 0 to 1 and has a diagonal. Axes without a name have no ticks."""
+    """A `unit` chart runs from 0 to 1. Axes without a name have no ticks."""
 
     title: str
     series: Sequence[Series]
@@ -34,6 +34,8 @@ class Chart:
     line: bool = True
     marks: bool = False
     unit: bool = False
+    diagonal: bool = False
+    y_limits: tuple[float, float] | None = None
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
@@ -46,7 +48,8 @@ class Chart:
             margin = 0.5 if low == high else 0 if self.line else 0.03 * (high - low)
             return low - margin, high + margin
 
-        return {a: limits(np.concatenate([getattr(s, a) for s in self.series])) for a in "xy"}
+        found = {a: limits(np.concatenate([getattr(s, a) for s in self.series])) for a in "xy"}
+        return found | {"y": self.y_limits or found["y"]}
 
     def ticks(self, axis: str) -> list[tuple[float, str]]:
         """Round values, with their distance from the axis's start."""
@@ -54,7 +57,7 @@ class Chart:
         steps = np.array([1, 2, 5, 10]) * 10 ** np.floor(np.log10((high - low) / 5))
         step = steps[steps >= (high - low) / 5 * 0.999][0]
         values = np.arange(np.ceil(low / step - 1e-9), high / step + 1e-9) * step + 0.0
-        return [(round(SIDE * (v - low) / (high - low), 1), f"{v:.4g}") for v in values]
+        return [(round(SIDE * (v - low) / (high - low), 1), f"{v:.6g}") for v in values]
 
     def legend(self) -> list[tuple[str, dict[str, str]]]:
         return [(name, self._shape(name, ["0 6", "11 6", "22 6"])) for name in self._numbers]

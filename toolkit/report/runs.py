@@ -1,6 +1,6 @@
 """What a report shows of trained models. All metrics are of held-out predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,138 +8,126 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from formats.errors import Refused
 from formats.model import ModelFile
-from formats.run import CURVES, PREDICTIONS, read_metrics, read_model, run_damage
+from formats.run import CURVES, is_run, read_metrics, read_model
 from formats.tensors import Array
 from toolkit.report.charts import Chart, Series
+from toolkit.report.figures import FIGURES, curve_classes, roc, roc_chart
 from toolkit.report.page import Card, Section, Table, embedded
-from toolkit.tables.writing import read_csv
-from toolkit.tasks.classification import positive_class
-from toolkit.tasks.metrics import METRICS
+from toolkit.tasks.results import Results, entries_of
+from toolkit.tasks.task import Task, with_interval
 
-MISTAKES, CALIBRATION_BINS = 20, 10
+MAX_LISTED = 100
 _CURVES = ("loss", "class_loss", "domain_loss", "val_loss", "val_accuracy")
-_NAMES = {"auroc": "AUROC", "macro_f1": "macro-F1", "brier": "Brier score"}
 
 
 @dataclass(frozen=True)
 class Run:
+    """What `evaluate` wrote has no `model`."""
+
     path: Path
     name: str
-    model: ModelFile
+    results: Results
     metrics: dict[str, Any]
-    table: pl.DataFrame
-    labels: Array
-    probabilities: Array
+    model: ModelFile | None
 
 
 def read_run(path: Path, name: str) -> Run:
-    if damage := run_damage(path):
-        raise Refused(damage[0])
-    model, metrics = read_model(path), read_metrics(path)
-    table = read_csv(path / PREDICTIONS)
-    classes = model.metadata.classes
-    labels = np.array([classes.index(label) for label in table["label"]])
-    probabilities = np.stack([table[f"p_{c}"].cast(float).to_numpy() for c in classes], axis=1)
-    return Run(path, name, model, metrics, table, labels, probabilities)
+    results = Results.read(path)
+    return Run(path, name, results, read_metrics(path), read_model(path) if is_run(path) else None)
 
 
-def side_by_side(every: Sequence[Run], comparison: pl.DataFrame) -> Section:
-    table = comparison.with_columns(run=pl.Series([run.name for run in every]))
-    shown = table.drop("auroc_std", "macro_f1_std", "peak_gpu_memory_mb")
-    classes = dict.fromkeys(name for run in every for name in _roc_classes(run))
+def side_by_side(every: Sequence[Run], comparison: Sequence[Sequence[str]]) -> Section:
+    """`comparison` is a table of text, under its header."""
+    names = {str(run.path): run.name for run in every}
+    firsts = [(run.name, run.results.targets.tasks[0], run.results.view(0)) for run in every]
     charts = [
-        _roc_chart(
+        roc_chart(
             f"ROC: {name}",
-            [_roc(run, name, run.name) for run in every if name in run.model.metadata.classes],
-        )
-        for name in classes
-    ]
-    return Section(
-        "Side by side",
-        charts=charts,
-        tables=[Table("Runs", list(map(_name, shown.columns)), shown.rows())],
-    )
-
-
-def run_sections(run: Run, prompt: Array | None) -> list[Section]:
-    metrics, classes = run.metrics, run.model.metadata.classes
-    overall = [
-        [_name(name), metrics[name]["mean"], metrics[name]["std"] or None, _interval(metrics[name])]
-        for name in METRICS
-    ]
-    per_class = [
-        [name, found["n"], *(found[key]["mean"] for key in ("auroc", "f1", "recall", "precision"))]
-        for name, found in metrics["classes"].items()
-    ]
-    confusion = np.array(metrics["confusion"])
-    tables = [
-        Table(
-            "Metrics", ["", "mean", f"sd over {metrics['spread_over']}", "95 % interval"], overall
-        ),
-        Table("Classes", ["class", "n", "AUROC", "F1", "recall", "precision"], per_class),
-        Table(
-            "Confusion",
-            ["true \\ predicted", *classes],
             [
-                [name, *map(round, row)]
-                for name, row in zip(classes, confusion.tolist(), strict=True)
+                roc(task, rows, name, run)
+                for run, task, rows in firsts
+                if name in task.target.classes
             ],
-            (confusion / confusion.sum(1, keepdims=True).clip(1e-9)).tolist(),
-        ),
+        )
+        for name in dict.fromkeys(name for _, task, _ in firsts for name in curve_classes(task))
     ]
-    roc = _roc_chart(
-        "ROC, one class against the rest", [_roc(run, n, n) for n in _roc_classes(run)]
-    )
-    text = f"{run.model.metadata.model}, {metrics['evaluation']}. Intervals resample patients."
-    return [
-        Section(run.name, text, tables=tables),
-        Section("Curves", charts=[roc, _calibration(run), *_learning_curves(run)]),
-        *_sites(metrics),
-        *_prompt(prompt),
-        *_cohort(metrics),
-        _mistakes(run),
-    ]
+    table = Table("Runs", comparison[0], [[names[path], *cells] for path, *cells in comparison[1:]])
+    text = "A paired difference is from the first run that was scored on the same samples."
+    return Section("Side by side", text, charts, [table])
+
+
+def run_sections(run: Run, prompt: Array | None) -> Iterator[Section]:
+    results = run.results
+    model = f"{run.model.metadata.model}, " if run.model else ""
+    text = f"{model}{run.metrics['evaluation']}. Intervals resample patients."
+    unit = "image" if "image_id" in results.about.columns else results.level
+    for at, metrics in enumerate(entries_of(run.metrics)):
+        task = results.targets.tasks[at]
+        tables = [_metrics(f"Metrics, by {unit}", task, metrics)]
+        if patients := metrics.get("patient_level"):
+            tables.append(_metrics("By patient: the mean of their slides", task, patients))
+        yield Section(
+            f"{run.name}: {task.title}" if task.target.name else run.name, text, tables=tables
+        )
+        yield from _covariates(task, metrics)
+        yield from FIGURES[task.name](
+            task, results.view(at), metrics, results.about.filter(results.rows_of(at))
+        )
+        yield from _sites(task, metrics)
+    yield from _unfamiliar(results)
+    if run.model:
+        yield Section("Training", charts=_learning_curves(run))
+    yield from _prompt(prompt)
+    yield from _cohort(run.metrics)
 
 
 def _name(key: str) -> str:
-    return _NAMES.get(key, key.replace("_", " "))
+    return key.replace("_", " ")
 
 
 def _interval(metric: dict[str, Any]) -> object:
     return "{:.3f} to {:.3f}".format(*metric["ci95"]) if metric["ci95"] else metric.get("reason")
 
 
-def _roc_classes(run: Run) -> Sequence[str]:
-    """Two classes have one curve, that of the positive class."""
-    counts = {name: found["n"] for name, found in run.metrics["classes"].items()}
-    return [positive_class(counts)] if len(counts) == 2 else list(counts)
+def _metrics(title: str, task: Task, metrics: Mapping[str, Any]) -> Table:
+    rows = [
+        [name, found["mean"], found["std"] or None, _interval(found)]
+        for key, name in task.metrics.items()
+        if (found := metrics.get(key))
+    ]
+    return Table(title, ["", "mean", f"sd over {metrics['spread_over']}", "95 % interval"], rows)
 
 
-def _roc_chart(title: str, curves: Sequence[Series | None]) -> Chart:
-    series = [curve for curve in curves if curve] or [Series("undefined", np.zeros(1), np.zeros(1))]
-    return Chart(title, series, "false positive rate", "true positive rate", unit=True)
+def _covariates(task: Task, metrics: Mapping[str, Any]) -> list[Section]:
+    if not (parts := metrics.get("covariates")):
+        return []
+    rows = [
+        [_name(name), *(with_interval(own[key]) for key in task.headline)]
+        for name, own in parts.items()
+    ]
+    text = "The gain is both together less the covariates alone, on the same draws of patients."
+    return [
+        Section(
+            "What the slides add", text, tables=[Table("", ["", *task.headline.values()], rows)]
+        )
+    ]
 
 
-def _roc(run: Run, name: str, legend: str) -> Series | None:
-    from sklearn.metrics import roc_curve
-
-    code = run.model.metadata.classes.index(name)
-    truth = run.labels == code
-    if truth.all() or not truth.any():
-        return None
-    return Series(legend, *roc_curve(truth, run.probabilities[:, code])[:2])
-
-
-def _calibration(run: Run) -> Chart:
-    confidence, right = run.probabilities.max(1), run.probabilities.argmax(1) == run.labels
-    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
-    points = np.array(
-        [[confidence[bins == b].mean(), right[bins == b].mean()] for b in np.unique(bins)]
+def _unfamiliar(results: Results) -> list[Section]:
+    if results.unfamiliar.is_null().all():
+        return []
+    flagged = (
+        results.about.filter(results.unfamiliar)
+        .select(pl.nth(0), "case_id", "site")
+        .unique(maintain_order=True)
     )
-    series = [Series("predicted class", *points.T)]
-    return Chart("Calibration", series, "confidence", "share right", marks=True, unit=True)
+    text = (
+        f"{len(flagged):,} of {results.about.to_series(0).n_unique():,} were unlike the data that "
+        "their model learnt from. Of data like the training data, under a tenth is."
+    )
+    table = Table("", list(map(_name, flagged.columns)), flagged.head(MAX_LISTED).rows())
+    return [Section("Unfamiliar", text, tables=[table] * bool(len(flagged)))]
 
 
 def _learning_curves(run: Run) -> list[Chart]:
@@ -158,15 +146,19 @@ def _learning_curves(run: Run) -> list[Chart]:
     return charts
 
 
-def _sites(metrics: dict[str, Any]) -> list[Section]:
-    if "sites" not in metrics:
+def _sites(task: Task, metrics: dict[str, Any]) -> list[Section]:
+    if not metrics.get("sites"):
         return []
-    keys = ("n", "accuracy", "auroc", "macro_f1")
-    rows = [[site, *(found[key] for key in keys)] for site, found in metrics["sites"].items()]
-    text = "A dash means that the site lacks a class."
-    if (alone := metrics["site_alone"]["auroc"]) is not None:
+    rows = [
+        [site, own["n"], *(own[key] for key in task.headline)]
+        for site, own in metrics["sites"].items()
+    ]
+    text = "A dash means that the site has too few cases, or lacks a class."
+    if (alone := metrics.get("site_alone", {}).get("auroc")) is not None:
         text = f"The site alone predicts the label with an AUROC of {alone:.3f}. {text}"
-    return [Section("Sites", text, tables=[Table("", ["site", *map(_name, keys)], rows)])]
+    return [
+        Section("Sites", text, tables=[Table("", ["site", "n", *task.headline.values()], rows)])
+    ]
 
 
 def _cohort(metrics: dict[str, Any]) -> list[Section]:
@@ -190,17 +182,3 @@ def _prompt(prompt: Array | None) -> list[Section]:
     picture = embedded(prompt, 512)
     text = "What is added to each image, stretched to fill the colour range. Grey adds nothing."
     return [Section("The learned prompt", text, cards=[Card("Prompt", picture=picture)])]
-
-
-def _mistakes(run: Run) -> Section:
-    ids = "image_id" if "image_id" in run.table.columns else "slide_id"
-    wrong = (
-        run.table.with_columns(confidence=run.probabilities.max(1))
-        .filter(pl.col("label") != pl.col("predicted"))
-        .sort("confidence", ids, descending=[True, False])
-        .unique(ids, keep="first", maintain_order=True)
-        .select(ids, "site", "label", "predicted", "confidence")
-    )
-    table = Table("", list(map(_name, wrong.columns)), wrong.head(MISTAKES).rows())
-    text = f"{len(wrong):,} of {run.table[ids].n_unique():,} were wrong at least once."
-    return Section("The most confident mistakes", text, tables=[table] * bool(len(wrong)))

@@ -24,6 +24,9 @@ KNOWN_NAMES = {
     "split": (),
 }
 ALL_KNOWN_NAMES = tuple(name for names in KNOWN_NAMES.values() for name in names)
+_PERSON = re.compile(
+    r"(patient|pat|subject|participant|person|donor)_?(id|no|nr|num|number|code|barcode)|mrn|pid"
+)
 
 # To a pathologist, a column named `site` may be the place in the body.
 _ANATOMY = frozenset(
@@ -47,6 +50,10 @@ def candidates(table: Table, named: Mapping[str, str]) -> dict[str, list[str]]:
     for role, known in KNOWN_NAMES.items():
         if role not in named and (free := [n for n in known if n in present and n not in taken]):
             found[role] = free
+    if "patient" not in named:
+        listed = taken.union(found.get("patient", ()))
+        if others := [key for key in present if _PERSON.fullmatch(key) and key not in listed]:
+            found["patient"] = found.get("patient", []) + others
     return found
 
 

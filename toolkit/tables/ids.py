@@ -29,9 +29,19 @@ def spelling_key(name: str) -> str:
 
 
 def patient_key(name: str) -> str:
-    """The same for all spellings of a patient's id. Spreadsheets drop a number's leading zeros."""
-    key = spelling_key(name)
-    return (key.lstrip("0") or "0") if key.isdecimal() else key
+    """The same for all spellings of a patient's id, such as P007, p-7 and 'P 7.
+
+    Punctuation counts only between two numbers, and leading zeros not in the last number.
+    """
+    key = re.sub(r"[\W_]+", "-", normalize("NFKC", name).casefold().replace(" ", ""))
+    key = re.sub(r"(?<!\d)-|-(?!\d)", "", key)
+    return re.sub(r"(?<!\d)0+(?=\d+\D*$)", "", key) or name
+
+
+@functools.lru_cache(maxsize=4096)
+def site_key(name: str) -> str:
+    """The same for all spellings of a hospital, such as St. Gallen and St Gallen."""
+    return re.sub(r"[\u0300-\u036f]", "", normalize("NFD", patient_key(name)))
 
 
 def is_placeholder(name: str) -> bool:

@@ -16,9 +16,11 @@ from toolkit.tables.ids import (
     check_leading_zeros,
     find_pattern,
     patient_key,
+    site_key,
     tcga_patient,
 )
 from toolkit.tables.options import LabelOptions, TableSource
+from toolkit.tables.outcomes import value_columns
 from toolkit.tables.reading import Table, read_table
 
 
@@ -34,6 +36,21 @@ class LabelRow:
     site: str | None = None
     split: str | None = None
     values: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def labels(self) -> list[str]:
+        """Those of all label columns."""
+        named = [cell for key, cell in self.values.items() if key.startswith("label:")]
+        return [self.label] if self.label else named
+
+    @property
+    def has_outcome(self) -> bool:
+        return bool(self.label) or any(not key.startswith("covariate:") for key in self.values)
+
+
+def is_measured(values: Mapping[str, str]) -> bool:
+    """Whether a row's sole label is a measurement, which is also kept under its column's name."""
+    return any(key.startswith("label:") for key in values)
 
 
 @dataclass(frozen=True)
@@ -52,10 +69,14 @@ class Matches:
     unused: list[str]
     also_patient: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def has_outcomes(self) -> bool:
+        return "label" in self.columns or "time" in self.columns
+
 
 @dataclass(frozen=True)
 class LabelTable:
-    """`roles` has the columns in use under their roles' names, and `headers` their own names."""
+    """`roles` has the columns in use, by role or `role:column`, and `headers` each role's names."""
 
     table: Table
     roles: pl.DataFrame
@@ -65,15 +86,19 @@ class LabelTable:
     patient_pattern: str | None = None
 
     @classmethod
-    def read(cls, source: TableSource, options: LabelOptions) -> Self:
-        return cls.of(read_cells(source, options), options)
+    def read(cls, source: TableSource, options: LabelOptions, *, needs_labels: bool = True) -> Self:
+        return cls.of(read_cells(source, options), options, needs_labels=needs_labels)
 
     @classmethod
     def of(cls, table: Table, options: LabelOptions, *, needs_labels: bool = True) -> Self:
         named = options.named_columns()
+        if needs_labels and "label" not in named:
+            # No column is taken by its name beside the outcomes that were asked for.
+            needs_labels = not (options.label_columns or options.follow_up)
         own, slides = cls._with_roles(table, named, labelled=needs_labels), None
         if options.slide_table is not None:
-            cells = read_cells(options.slide_table, replace(options, sheet=None, label_column=None))
+            plain = {f"{role}_column": name for role, name in named.items() if role != "label"}
+            cells = read_cells(options.slide_table, LabelOptions(**plain))
             slides = cls._with_roles(cells, named, labelled=False)
             slides.require(named, "slide", "patient")
         elsewhere = slides.headers if slides else {}
@@ -86,7 +111,23 @@ class LabelTable:
                 )
         if "patient" not in own.headers:
             own.require({}, "slide")
+        own = own._with_values(options)
         return replace(own, slide_table=slides, patient_pattern=options.patient_pattern)
+
+    def _with_values(self, options: LabelOptions) -> Self:
+        label = next(
+            (k for k, h in self.table.headers.items() if h == self.headers.get("label")), None
+        )
+        names = self.roles["slide" if "slide" in self.headers else "patient"].fill_null("a row")
+        values = value_columns(self.table, options, label, names.to_list())
+        headers: dict[str, list[str]] = {}
+        for role, header in (key.split(":", 1) for key in values):
+            headers.setdefault(role, []).append(header)
+        return replace(
+            self,
+            roles=self.roles.hstack([cells.alias(key) for key, cells in values.items()]),
+            headers=self.headers | {role: ", ".join(names) for role, names in headers.items()},
+        )
 
     @classmethod
     def _with_roles(cls, table: Table, named: Mapping[str, str], *, labelled: bool) -> Self:
@@ -150,21 +191,25 @@ class LabelTable:
             if row := indexed.get(key_of[name]):
                 extra = about.get(slide_of.get(name, name), LabelRow())
                 patient, site = row.patient or extra.patient, row.site or extra.site
-                rows[name] = LabelRow(row.label, patient, site, row.split or extra.split)
+                rows[name] = replace(
+                    row, patient=patient, site=site, split=row.split or extra.split
+                )
         used = set(key_of.values())
         spelt = {key: name for key, name in zip(keys, names, strict=True) if key and name}
-        labelled = "label" in self.headers
+        labelled = "label" in self.headers or "time" in self.headers
         unused = [
-            spelt[k] for k, r in indexed.items() if k not in used and (r.label or not labelled)
+            spelt[k]
+            for k, r in indexed.items()
+            if k not in used and (r.has_outcome or not labelled)
         ]
         check_leading_zeros(self.table.name, [name for name in ids if name not in rows], unused)
-        if not any(row.label or not labelled for row in rows.values()):
+        if not any(row.has_outcome or not labelled for row in rows.values()):
             raise Refused(self._nothing_matched(ids, list(spelt.values())))
         return Matches(
             self.table.name,
             rows,
             (slides.headers if slides else {}) | self.headers,
-            {row.label for row in indexed.values() if row.label},
+            {label for row in indexed.values() for label in row.labels},
             unused,
             {name: row.patient for name, row in about.items() if row.patient},
         )
@@ -212,23 +257,33 @@ class LabelTable:
             self.roles[role].to_list() if role in self.roles.columns else [None] * len(keys)
             for role in ("label", "patient", "site", "split")
         )
-        for key, row in zip(keys, map(LabelRow, *cells), strict=True):
+        further = {name: self.roles[name].to_list() for name in self.roles.columns if ":" in name}
+        values = (
+            {name: column[at] for name, column in further.items() if column[at] is not None}
+            for at in range(len(keys))
+        )
+        for key, row in zip(keys, map(LabelRow, *cells, values), strict=True):
             if key and (earlier := rows.setdefault(key, row)) is not row:
                 rows[key] = self._combine(f"{kind} {key}", earlier, row)
         return rows
 
     def _combine(self, subject: str, first: LabelRow, second: LabelRow) -> LabelRow:
-        cells = {}
-        for role in ("label", "patient", "site", "split"):
-            a, b = getattr(first, role), getattr(second, role)
-            same = patient_key if role in ("patient", "site") else str
+        def agreed(role: str, a: str | None, b: str | None) -> str | None:
+            same = site_key if role == "site" else patient_key if role == "patient" else str
             if a and b and same(a) != same(b):
                 raise Refused(
                     f"{self.table.name} gives the {subject} more than one {role}: {a!r} and {b!r}. "
                     "Correct or remove one of the rows."
                 )
-            cells[role] = a or b
-        return LabelRow(**cells)
+            return a or b
+
+        label, patient, site, split = (
+            agreed(role, getattr(first, role), getattr(second, role))
+            for role in ("label", "patient", "site", "split")
+        )
+        for key, cell in first.values.items():
+            agreed(key.partition(":")[2], cell, second.values.get(key))
+        return LabelRow(label, patient, site, split, {**second.values, **first.values})
 
     def _nothing_matched(self, ids: Sequence[str], names: Sequence[str]) -> str:
         remedy = (
@@ -247,11 +302,13 @@ def read_cells(source: TableSource, options: LabelOptions, *also_expect: str) ->
     """A label table's cells, before any column has a role."""
     named = options.named_columns()
     is_file = isinstance(source, str | os.PathLike)
-    numbered = is_file and bool(named) and all(name.isdecimal() for name in named.values())
+    outcomes = [*options.label_columns, *options.follow_up]
+    names = [*named.values(), *outcomes, *options.covariates]
+    numbered = is_file and bool(names) and all(name.isdecimal() for name in names)
     return read_table(
         source,
-        expect=[*named.values(), *columns.ALL_KNOWN_NAMES, *also_expect],
-        required=None if numbered else named.get("label"),
+        expect=[*names, *columns.ALL_KNOWN_NAMES, *also_expect],
+        required=outcomes[0] if outcomes and not numbered else None,
         sheet=options.sheet,
         header=not numbered,
     )

@@ -28,10 +28,16 @@ class LabelOptions:
     """How to read a label table. Columns are named or, in a table with no header, numbered."""
 
     slide_column: str | None = None
-    label_column: str | None = None
+    #: Several columns are several targets.
+    label_column: str | Sequence[str] | None = None
     patient_column: str | None = None
     site_column: str | None = None
     split_column: str | None = None
+    #: Follow-up, with a column in which 1 is an event or one in which 1 is censored.
+    time_column: str | None = None
+    event_column: str | None = None
+    censored_column: str | None = None
+    covariate: str | Sequence[str] = ()
     sheet: str | None = None
     #: Gives each slide its patient, where the label table has one row per patient.
     slide_table: TableSource | None = None
@@ -45,17 +51,40 @@ class LabelOptions:
             re.compile(self.patient_pattern or "")
         except re.error as error:
             raise Refused(f"--patient-pattern is not a regular expression: {error}.") from error
-        for role in ROLES:
+        for role in ("slide", "patient", "site", "split", "time", "event", "censored"):
             if not isinstance(getattr(self, f"{role}_column"), str | int | None):
                 raise Refused(f"--{role}-column takes the name of one column.")
+        statuses = [name for name in (self.event_column, self.censored_column) if name is not None]
+        if len(statuses) != (self.time_column is not None):
+            raise Refused(
+                "Survival needs --time-column, and one of --event-column (1 is an event) and "
+                "--censored-column (1 is censored)."
+            )
+        targets = {name.casefold() for name in (*self.label_columns, *self.follow_up)}
+        if leaks := [name for name in self.covariates if name.casefold() in targets]:
+            raise Refused(f"--covariate {leaks[0]} is also what is predicted. Leave it out.")
+
+    @property
+    def label_columns(self) -> list[str]:
+        return _names(self.label_column)
+
+    @property
+    def covariates(self) -> list[str]:
+        return _names(self.covariate)
+
+    @property
+    def follow_up(self) -> list[str]:
+        """The time column and the status column, or nothing."""
+        return _names(self.time_column) + _names(self.event_column or self.censored_column)
 
     def named_columns(self) -> dict[str, str]:
-        """The columns that the user named, by role."""
-        named = {role: getattr(self, f"{role}_column") for role in ROLES}
-        return {role: str(name) for role, name in named.items() if name is not None}
+        """The columns that the user named, by role. Several label columns have no one role."""
+        named = {role: _names(getattr(self, f"{role}_column")) for role in ROLES}
+        return {role: names[0] for role, names in named.items() if len(names) == 1}
 
     def refuse_without_table(self) -> None:
-        given = [f"--{role}-column" for role in self.named_columns()]
+        """The columns of outcomes and covariates may be carried by packs, and are checked there."""
+        given = [f"--{role}-column" for role in self.named_columns() if role != "label"]
         if self.sheet is not None:
             given.append("--sheet")
         if self.slide_table is not None:
@@ -65,6 +94,11 @@ class LabelOptions:
                 f"{given[0]} says how to read a label table, and no table is read. Give one with "
                 "--labels, or leave the option out."
             )
+
+
+def _names(given: str | Sequence[str] | None) -> list[str]:
+    names = [given] if isinstance(given, str | int) else given or ()
+    return list(dict.fromkeys(map(str, names)))
 
 
 def parse_pairs(given: Renames | None, option: str, form: str) -> dict[str, str]:

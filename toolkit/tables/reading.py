@@ -17,6 +17,7 @@ import fastexcel
 import polars as pl
 
 from formats.errors import Refused, listed, require_exists
+from formats.paths import as_path
 from toolkit.tables.options import TableSource
 
 MAX_TABLE_BYTES = 256 * 2**20
@@ -69,7 +70,7 @@ def read_table(
     With `header=False` the columns are "1", "2" and so on.
     """
     expected = {column_key(name) for name in expect}
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    path = as_path(source) if isinstance(source, str | os.PathLike) else None
     name = str(path or "the data frame")
     if sheet is not None and not (path and is_workbook(path)):
         raise Refused(f"--sheet names a sheet of a workbook, and {name} is none. Leave it out.")
@@ -140,7 +141,7 @@ def _frame_rows(table: Any) -> Rows:
 
 
 def _workbook_rows(path: Path, expected: set[str], required: str | None, sheet: str | None) -> Rows:
-    book = fastexcel.read_excel(path)
+    book = fastexcel.read_excel(path.read_bytes())
     if sheet is not None and sheet not in book.sheet_names:
         raise Refused(f"{path} has no sheet {sheet!r}. Its sheets: {', '.join(book.sheet_names)}.")
     sheets = {
@@ -156,7 +157,7 @@ def _workbook_rows(path: Path, expected: set[str], required: str | None, sheet: 
         if not heads:
             similar = _similar(required, sorted(set().union(*cells.values())))
             raise Refused(
-                f"{path} has no column {required!r} in any sheet. {similar}Check --label-column."
+                f"{path} has no column {required!r} in any sheet. {similar}Check its name."
             )
     scores = {
         name: max(_names_found(row, expected) for row in head) for name, head in heads.items()

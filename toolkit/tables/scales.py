@@ -21,13 +21,17 @@ def read_mpp_table(path: Path, slide_ids: Sequence[str]) -> dict[str, float | st
         # A workbook's error cells, such as #REF!, are read as blanks.
         if text is None and not is_workbook(path):
             continue
-        scale: float | str
-        try:
-            scale = float((text or "").replace(",", "."))  # no scale reaches a thousand
-        except ValueError:
-            cell = f"the mpp {text!r}" if text else "a blank or an error as its mpp"
-            scale = f"{path.name} gives it {cell}. Write a plain number, or remove the row."
+        scale = parse_scale(path, text)
         if scales.setdefault(find(name), scale) != scale:
             raise Refused(f"{path} gives {name} two different scales. Keep one.")
     check_leading_zeros(str(path), slide_ids, scales)
     return scales
+
+
+def parse_scale(path: Path, text: str | None) -> float | str:
+    """A cell's scale or, as text, why it gives none."""
+    try:
+        return float((text or "").replace(",", "."))  # no scale reaches a thousand
+    except ValueError:
+        cell = f"the mpp {text!r}" if text else "a blank or an error as its mpp"
+        return f"{path.name} gives it {cell}. Write a plain number, or remove the row."

@@ -1,25 +1,31 @@
-"""One class for each slide or image."""
+"""One class for each sample."""
 
+import logging
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
-import polars as pl
 
 from formats.errors import Refused, listed
-from formats.model import ModelMetadata
+from formats.model import Target
 from formats.tensors import Array
-from toolkit.cohort.folds import Indices
-from toolkit.tables.labels import LabelRow
-from toolkit.tasks.calibration import fit_calibration
-from toolkit.tasks.evaluation import HeldOut, evaluate
-from toolkit.tasks.task import Task
+from toolkit.cohort.folds import Indices, assign_folds, codes
+from toolkit.tasks.metrics import Scorer, class_scorer
+from toolkit.tasks.options import TaskOptions
+from toolkit.tasks.task import Cells, HeldOut, Task, with_interval
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from toolkit.cohort.values import Values
+    from toolkit.tables.labels import LabelRow
+
+log = logging.getLogger(__name__)
+
 MAX_CLASSES = 256
+SITE_ALONE_FOLDS = 5
 _NEGATIVE = re.compile(
     r"0|-|no|non.+|not .+|false|absent|normal|benign|healthy|control|low|.*neg(ative)?|.+-"
     r"|wt|wild.?type|mss|pmmr",
@@ -28,55 +34,231 @@ _NEGATIVE = re.compile(
 
 
 class Classification(Task):
+    """A target is its class's number. Predictions are probabilities, then any threshold."""
+
     name = "classification"
     headline: ClassVar = {"auroc": "AUROC", "macro_f1": "macro-F1", "accuracy": "accuracy"}
+    metrics: ClassVar = {
+        **headline,
+        "auprc": "AUPRC",
+        "balanced_accuracy": "balanced accuracy",
+        "sensitivity": "sensitivity",
+        "specificity": "specificity",
+        "calibration_error": "calibration error",
+        "brier": "Brier score",
+    }
+    own_options = ("positive", "sensitivity")
 
-    def __init__(self, classes: Sequence[str]) -> None:
-        self.classes = self.outputs = self.strata = tuple(classes)
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.target.classes
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.classes
+
+    @property
+    def predicted(self) -> tuple[str, ...]:
+        threshold = () if self.target.sensitivity is None else ("threshold",)
+        return (*(f"p_{name}" for name in self.classes), *threshold)
+
+    @property
+    def _positive(self) -> int | None:
+        return None if self.target.positive is None else self.classes.index(self.target.positive)
 
     @classmethod
-    def for_rows(cls, rows: Sequence[LabelRow]) -> Self:
-        classes = sorted({str(row.label) for row in rows})
-        if not 2 <= len(classes) <= MAX_CLASSES:
+    def for_labels(cls, labels: Sequence[str | None], name: str | None = None) -> Self:
+        counts = dict(sorted(Counter(filter(None, labels)).items()))
+        if len(counts) > 12 and any(re.fullmatch(r"-?\d+[.,]\d+", label) for label in counts):
+            raise Refused(
+                f"{name or 'The label'} holds measurements ({listed(counts)}), and not classes. "
+                "Pass --task regression."
+            )
+        if not 2 <= len(counts) <= MAX_CLASSES:
             raise Refused(
                 f"A classifier needs 2 to {MAX_CLASSES} classes, and the usable input has "
-                f"{len(classes)} ({listed(classes) or 'none'}). Check the labels, and "
-                "--label-column."
+                f"{len(counts)} ({listed(counts) or 'none'}). Check the labels, --label-column "
+                "and --task."
             )
-        return cls(classes)
+        positive = positive_class(counts) if len(counts) == 2 else None
+        return cls(Target(task=cls.name, name=name, classes=tuple(counts), positive=positive))
 
     @classmethod
-    def for_model(cls, metadata: ModelMetadata) -> Self:
-        return cls(metadata.classes)
+    def for_rows(cls, rows: Sequence["LabelRow"]) -> Self:
+        return cls.for_labels([row.label for row in rows])
 
-    def targets(self, rows: Sequence[LabelRow]) -> Indices:
+    @classmethod
+    def for_cohort(cls, values: "Values", column: str | None, name: str | None) -> Self:
+        return cls.for_labels(values.classes(column), name)
+
+    @classmethod
+    def configured(
+        cls, tasks: list[Self], targets: list[Array], options: TaskOptions
+    ) -> list[Self]:
+        positive = None if options.positive is None else str(options.positive)
+        if positive is not None and not any(positive in task.classes for task in tasks):
+            classes = dict.fromkeys(name for task in tasks for name in task.classes)
+            raise Refused(
+                f"--positive names {positive!r}, and the classes are {listed(classes, 20)}."
+            )
+        tasks = [t.with_fields(positive=positive) if positive in t.classes else t for t in tasks]
+        if options.sensitivity is None:
+            return tasks
+        for task in tasks:
+            negatives = [name for name in task.classes if _NEGATIVE.fullmatch(name)]
+            if positive not in task.classes and (len(task.classes), len(negatives)) != (2, 1):
+                raise Refused(
+                    f"--sensitivity needs the class of {task.title} that must be found. Name one "
+                    f"of {listed(task.classes, 20)} with --positive."
+                )
+        return [task.with_fields(sensitivity=options.sensitivity) for task in tasks]
+
+    def targets(self, rows: Sequence["LabelRow"]) -> Indices:
+        return self.stratify(self.targets_from([[row.label for row in rows]]))
+
+    def read(self, values: "Values", column: str | None) -> Array:
+        labels = values.classes(column)
+        if foreign := sorted(set(filter(None, labels)) - set(self.classes)):
+            raise Refused(
+                f"The labels have the classes {listed(foreign)}, and the model has "
+                f"{listed(self.classes, 20)}. Rename or drop them with --label-map."
+            )
+        return self.targets_from([labels])
+
+    def targets_from(self, cells: Sequence[Sequence[str | None]]) -> Array:
         number = {name: code for code, name in enumerate(self.classes)}
-        return np.array([number[str(row.label)] for row in rows], np.int64)
+        return np.array([number.get(cell or "", np.nan) for cell in cells[0]], float)[:, None]
+
+    def truth_cells(self, targets: Array) -> Cells:
+        return {"label": [None if np.isnan(t) else self.classes[int(t)] for t in targets[:, 0]]}
+
+    def summary(self, targets: Array) -> str:
+        counts = np.bincount(self.stratify(targets), minlength=len(self.classes))
+        text = listed((f"{name} {n:,}" for name, n in zip(self.classes, counts, strict=True)), 20)
+        return text + (f", with {self.target.positive} as positive" if self.target.positive else "")
 
     def stratify(self, targets: Array) -> Indices:
-        return targets
+        return targets[:, 0].astype(np.int64)
+
+    def _absent(self, targets: Array) -> list[str]:
+        return [name for code, name in enumerate(self.classes) if code not in targets]
+
+    def unlearnable(self, targets: Array) -> str | None:
+        if not (absent := self._absent(targets)):
+            return None
+        return (
+            f"no slide of the class {absent[0]!r}. Change the split, or leave the class out with "
+            f"--label-map '{absent[0]}='."
+        )
 
     def loss(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
-        return -outputs.log_softmax(dim=1).gather(1, targets[:, None])[:, 0]
+        return -outputs.log_softmax(dim=1).gather(1, targets.long())[:, 0]
 
-    def calibrate(self, outputs: Array, targets: Array, weights: Array) -> tuple[float, Array]:
-        return fit_calibration(outputs, targets, weights)
+    def fitted(self, outputs: Array, targets: Array) -> Self:
+        """The highest threshold that a new positive case reaches with the chance `sensitivity`."""
+        if (wanted := self.target.sensitivity) is None:
+            return self
+        scores = np.sort(_softmax(outputs)[targets[:, 0] == self._positive, self._positive])
+        rank = int((1 - wanted) * (len(scores) + 1) + 1e-9)
+        if rank < 1 and wanted < 1:
+            log.warning(
+                f"{len(scores)} positive training cases cannot assure a sensitivity of {wanted:g}. "
+                "The threshold is the lowest of their scores."
+            )
+        return self.with_fields(threshold=float(scores[max(rank, 1) - 1]))
+
+    def unfitted(self) -> Self:
+        return self.with_fields(sensitivity=None, threshold=None)
 
     def predict(self, outputs: Array) -> Array:
-        odds = np.exp(outputs.astype(np.float64) - outputs.max(axis=1, keepdims=True))
-        return np.asarray(odds / odds.sum(axis=1, keepdims=True))
+        if self.target.sensitivity is None:
+            return _softmax(outputs)
+        return np.column_stack([_softmax(outputs), np.full(len(outputs), self.target.threshold)])
 
-    def columns(self, predictions: Array) -> pl.DataFrame:
-        """`predicted`, and a `p_<class>` column for each class."""
-        predicted = [None if np.isnan(p[0]) else self.classes[p.argmax()] for p in predictions]
-        columns = {f"p_{name}": predictions[:, code] for code, name in enumerate(self.classes)}
-        table = pl.DataFrame({"predicted": pl.Series(predicted, dtype=pl.String), **columns})
-        return table.fill_nan(None)
+    def evidence(self, votes: Array) -> Array:
+        return np.asarray(votes - votes.mean(axis=1, keepdims=True))
 
-    def evaluate(self, held_out: HeldOut, *, pooled: bool, seed: int) -> dict[str, Any]:
-        return evaluate(held_out, pooled=pooled, seed=seed)
+    def called(self, predictions: Array) -> Indices:
+        """The likeliest class or, with a threshold, the positive one wherever that is reached."""
+        scores = predictions[:, : len(self.classes)].copy()
+        if self.target.sensitivity is not None:
+            reached = scores[:, self._positive] >= predictions[:, -1]
+            scores[:, self._positive] = np.where(reached, np.inf, -np.inf)
+        return np.asarray(scores.argmax(axis=1))
+
+    def cells(self, predictions: Array) -> Cells:
+        called = np.where(np.isnan(predictions[:, 0]), np.nan, self.called(predictions))
+        return {
+            "predicted": self.truth_cells(called[:, None])["label"],
+            **super().cells(predictions),
+        }
+
+    def scorer(self, targets: Array, predictions: Array) -> Scorer:
+        probabilities, called = predictions[:, : len(self.classes)], self.called(predictions)
+        return class_scorer(self.stratify(targets), probabilities, called, self._positive)
+
+    def why_undefined(self, targets: Array) -> str | None:
+        absent = self._absent(targets)
+        return f"No held-out case has the class {', '.join(absent)}." if absent else None
+
+    def details(self, held_out: HeldOut, metrics: dict[str, Any]) -> dict[str, Any]:
+        size, first = len(self.classes), held_out[held_out.repeats == held_out.repeats.min()]
+        labels = self.stratify(first.targets)
+        metrics["classes"] = {n: {"n": (labels == at).sum()} for at, n in enumerate(self.classes)}
+        for key in [key for key in metrics if key.startswith("class_")]:
+            metric, name = metrics.pop(key), key.removeprefix("class_")
+            for code, entry in enumerate(metrics["classes"].values()):
+                entry[name] = {"mean": metric["mean"][code], "ci95": None}
+                if not np.isnan(metric["mean"][code]):
+                    entry[name]["ci95"] = metric["ci95"][code]
+                elif name == "precision":
+                    entry[name]["reason"] = "This class was never predicted."
+                else:
+                    entry[name]["reason"] = self.why_undefined(held_out.targets)
+        pairs = self.stratify(held_out.targets) * size + self.called(held_out.predictions)
+        repeats = len(np.unique(held_out.repeats))
+        metrics["confusion"] = np.bincount(pairs, minlength=size**2).reshape(size, size) / repeats
+        if first.sites is not None and "sites" in metrics:
+            metrics["site_alone"] = site_alone(labels, codes(first.sites), first.patients, size)
+        return metrics
+
+    @classmethod
+    def describe(cls, metrics: Mapping[str, Any]) -> str:
+        text = super().describe(metrics)
+        if metrics.get("target", {}).get("sensitivity"):
+            text += "".join(
+                f", {k} {with_interval(metrics[k])}" for k in ("sensitivity", "specificity")
+            )
+        return text
 
 
 def positive_class(counts: Mapping[str, int]) -> str:
     """Of two classes, the one that is not named like a negative finding, or else the rarer."""
     return min(counts, key=lambda name: (bool(_NEGATIVE.fullmatch(name)), counts[name]))
+
+
+def site_alone(
+    labels: Indices, sites: Indices, patients: Indices, n_classes: int
+) -> dict[str, Any]:
+    """How well the site predicts the label: its class shares, cross-validated by patient."""
+    fold_of, parts = assign_folds(labels, patients, SITE_ALONE_FOLDS, (0,)), []
+    for fold in np.unique(fold_of):
+        held = fold_of == fold
+        if len(np.unique(labels[held])) < n_classes:
+            continue
+        counts = np.zeros((sites.max() + 1, n_classes))
+        np.add.at(counts, (sites[~held], labels[~held]), 1)
+        counts += (counts.sum(axis=0) + 1) / (counts.sum() + n_classes)  # for unseen sites
+        shares = (counts / counts.sum(axis=1, keepdims=True))[sites[held]]
+        with np.errstate(invalid="ignore"):
+            scorer = class_scorer(labels[held], shares, shares.argmax(axis=1), None)
+            parts.append(scorer(np.ones((1, held.sum()))))
+    names = ("auroc", "accuracy", "balanced_accuracy")
+    if parts:
+        return {name: np.mean([part[name] for part in parts]) for name in names}
+    return {**dict.fromkeys(names), "reason": "No fold of the held-out cases has every class."}
+
+
+def _softmax(outputs: Array) -> Array:
+    odds = np.exp(outputs.astype(np.float64) - outputs.max(axis=1, keepdims=True))
+    return np.asarray(odds / odds.sum(axis=1, keepdims=True))

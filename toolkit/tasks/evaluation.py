@@ -1,178 +1,169 @@
-"""What `metrics.json` says about held-out predictions."""
+"""What `metrics.json` says about one target's held-out predictions."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
-from toolkit.cohort.folds import Indices, assign_folds, codes
-from toolkit.tasks.metrics import CLASS_METRICS, METRICS, Floats, Scorer, score
+from formats.tensors import Array
+from toolkit.tasks.task import HeldOut, Task
 
-BOOTSTRAP_SAMPLES = 1000
-SITE_ALONE_FOLDS = 5
+BOOTSTRAP_DRAWS = 1000
+MAX_REPEATS_DRAWN = 10
+_WEIGHTS_AT_ONCE = 1 << 22
+
+Metrics = dict[str, Array]
 
 
-@dataclass(frozen=True, kw_only=True)
-class HeldOut:
-    """One row for each time that a slide or image was scored. Every repeat scores the same rows.
+@dataclass(frozen=True)
+class Estimate:
+    """Each metric on each of the `parts`, and its mean over them in each bootstrap draw.
 
-    `patients` numbers the units that the bootstrap draws.
+    The parts are the folds. Where those are `pooled`, they are the repeats.
     """
 
-    classes: Sequence[str]
-    labels: Indices
-    probabilities: Floats
-    patients: Indices
-    folds: Indices
-    repeats: Indices
-    sites: Sequence[str | None] | None = None
+    parts: Metrics
+    draws: Metrics
+    pooled: bool
+
+    @classmethod
+    def of(cls, task: Task, held_out: HeldOut, *, pooled: bool, seed: int) -> Self:
+        """Folds are also pooled if one of them cannot be scored alone, or if there is only one."""
+        folds = _parts(held_out, pooled=False)
+        pooled = pooled or len(np.unique(held_out.folds)) == 1
+        pooled = pooled or bool(np.isnan(score(task, folds)[next(iter(task.headline))]).any())
+        parts = _parts(held_out, pooled=True) if pooled else folds
+        return cls(score(task, parts), _bootstrap(task, parts, held_out.patients, seed), pooled)
+
+    @classmethod
+    def alike(cls, each: Sequence[tuple[Task, HeldOut]], *, pooled: bool, seed: int) -> list[Self]:
+        """Estimates that can be compared: if one must pool its folds, all do."""
+        found = [cls.of(task, held_out, pooled=pooled, seed=seed) for task, held_out in each]
+        if len({estimate.pooled for estimate in found}) > 1:
+            return cls.alike(each, pooled=True, seed=seed)
+        return found
+
+    def mean(self, name: str) -> Array:
+        with _quietly():
+            return np.asarray(np.nanmean(self.parts[name], axis=0))
+
+    def gain_over(self, other: "Estimate", name: str) -> dict[str, Any]:
+        """The paired difference, if both were drawn with one seed from the same patients."""
+        draws = self.draws[name] - other.draws[name]
+        draws = draws[~np.isnan(draws)]
+        rarer_side = min((draws <= 0).sum(), (draws >= 0).sum())
+        p = min(2 * (rarer_side + 1) / (len(draws) + 1), 1.0)
+        return dict(
+            plain({"mean": self.mean(name) - other.mean(name), "ci95": _interval(draws), "p": p})
+        )
 
 
-def evaluate(held_out: HeldOut, *, pooled: bool = False, seed: int = 0) -> dict[str, Any]:
-    """The metrics, overall, per fold, per class and per site. Undefined ones are None.
+def evaluate(task: Task, held_out: HeldOut, *, pooled: bool, seed: int) -> dict[str, Any]:
+    """The metrics overall, per fold and per site. Undefined ones are None."""
+    return report(task, held_out, Estimate.of(task, held_out, pooled=pooled, seed=seed))
 
-    A metric's `mean` and `std` are over the folds. With `pooled`, or where a fold lacks a class,
-    they are over the repeats, each scored on all its folds together. `pooled` and `ci95` are
-    always of that second kind. A single repeat has no spread, so its `std` is the bootstrap's.
-    """
-    scorer = Scorer(held_out.labels, held_out.probabilities)
-    repeats = {int(r): (held_out.repeats == r) * 1.0 for r in np.unique(held_out.repeats)}
-    folds = [
-        {"repeat": repeat, "fold": int(fold), "n": int(rows.sum()), **scorer.overall(rows)}
-        for repeat, in_repeat in repeats.items()
-        for fold in np.unique(held_out.folds[in_repeat > 0])
-        for rows in [in_repeat * (held_out.folds == fold)]
-    ]
-    whole = [scorer.overall(rows) for rows in repeats.values()]
-    pooled = pooled or any(np.isnan(fold["auroc"]) for fold in folds)
-    samples, class_samples = _bootstrap(held_out, seed)
 
-    spread_over = "folds" if not pooled else "repeats" if len(repeats) > 1 else "bootstrap"
-    report: dict[str, Any] = {}
-    for name in METRICS:
-        values = [part[name] for part in (whole if pooled else folds)]
-        report[name] = {
-            "mean": np.mean(values),
-            "std": _deviation(samples[name]) if spread_over == "bootstrap" else np.std(values),
-            "pooled": np.mean([part[name] for part in whole]),
-            "ci95": _interval(samples[name]),
+def report(task: Task, held_out: HeldOut, estimate: Estimate) -> dict[str, Any]:
+    repeats, folds = _parts(held_out, pooled=True), _parts(held_out, pooled=False)
+    whole, single = score(task, repeats), len(repeats) == 1 and estimate.pooled
+    metrics: dict[str, Any] = {}
+    for name, values in estimate.parts.items():
+        with _quietly():
+            spread = np.nanstd(estimate.draws[name] if single else values, axis=0)
+        metrics[name] = {
+            "mean": estimate.mean(name),
+            "std": spread,
+            "pooled": whole[name].mean(axis=0),
+            "ci95": _interval(estimate.draws[name]),
         }
-        if np.isnan(report[name]["mean"]):
-            report[name] |= _reason(held_out, np.ones(len(held_out.labels)))
-    report["spread_over"] = spread_over
-    report["folds"] = [
-        fold | _reason(held_out, repeats[int(fold["repeat"])] * (held_out.folds == fold["fold"]))
-        for fold in folds
+        if np.isnan(metrics[name]["mean"]).all():
+            metrics[name] |= _reason(task, held_out)
+    metrics["spread_over"] = "bootstrap" if single else "repeats" if estimate.pooled else "folds"
+    metrics["folds"] = [
+        {"repeat": fold.repeats[0], "fold": fold.folds[0], **_subset(task, fold)} for fold in folds
     ]
-    report["classes"] = _per_class(held_out, scorer, list(repeats.values()), class_samples)
-    report["confusion"] = (
-        scorer.confusion(sum(repeats.values(), np.zeros(1))) / len(repeats)
-    ).tolist()
     if held_out.sites is not None and any(held_out.sites):
         sites = np.array([site or "unknown" for site in held_out.sites])
-        report["sites"] = {
-            str(site): _subset(held_out, scorer, [r * (sites == site) for r in repeats.values()])
-            for site in np.unique(sites)
-        }
-        first = next(iter(repeats.values())) > 0
-        report["site_alone"] = site_alone(
-            held_out.labels[first],
-            codes(sites[first].tolist()),
-            held_out.patients[first],
-            len(held_out.classes),
-        )
-    return dict(_plain(report))
+        metrics["sites"] = {str(s): _subset(task, held_out[sites == s]) for s in np.unique(sites)}
+    return dict(plain(task.details(held_out, metrics)))
 
 
-def site_alone(
-    labels: Indices, sites: Indices, patients: Indices, n_classes: int
-) -> dict[str, Any]:
-    """How well the site predicts the label: its class shares, cross-validated by patient."""
-    fold_of, parts = assign_folds(labels, patients, SITE_ALONE_FOLDS, (0,)), []
-    for fold in np.unique(fold_of):
-        held = fold_of == fold
-        counts = np.zeros((sites.max() + 1, n_classes))
-        np.add.at(counts, (sites[~held], labels[~held]), 1)
-        counts += (counts.sum(axis=0) + 1) / (counts.sum() + n_classes)  # for unseen sites
-        shares = counts / counts.sum(axis=1, keepdims=True)
-        parts.append(score(labels[held], shares[sites[held]]))
-    names = ("auroc", "accuracy", "balanced_accuracy")
-    if whole := [part for part in parts if not np.isnan(part["auroc"])]:
-        return {name: np.mean([part[name] for part in whole]) for name in names}
-    return {**dict.fromkeys(names), "reason": "No fold of the held-out cases has every class."}
+def by_patient(held_out: HeldOut) -> HeldOut | None:
+    """With the mean of each patient's predictions. None if a patient has several targets."""
+    keys = np.column_stack([held_out.repeats, held_out.patients])
+    _, first, group = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+    if (held_out.targets != held_out.targets[first][group]).any():
+        return None
+    sums = np.zeros((len(first), held_out.predictions.shape[1]))
+    np.add.at(sums, group, held_out.predictions)
+    return replace(held_out[first], predictions=sums / np.bincount(group)[:, None], sites=None)
 
 
-def _bootstrap(held_out: HeldOut, seed: int) -> tuple[dict[str, Floats], dict[str, Floats]]:
-    """Metrics for patients drawn with replacement. The draws take the repeats in turn."""
-    rng = np.random.default_rng(seed)
-    patients = np.unique(held_out.patients, return_inverse=True)[1]
-    n_patients = patients.max() + 1
-    parts = [held_out.repeats == repeat for repeat in np.unique(held_out.repeats)]
-    scorers = [
-        (Scorer(held_out.labels[rows], held_out.probabilities[rows]), patients[rows])
-        for rows in parts
-    ]
-    overall, per_class = [], []
-    for draw in range(BOOTSTRAP_SAMPLES):
-        scorer, patient_of_row = scorers[draw % len(scorers)]
-        drawn = np.bincount(rng.integers(n_patients, size=n_patients), minlength=n_patients)
-        weights = drawn[patient_of_row].astype(np.float64)
-        overall.append(scorer.overall(weights))
-        per_class.append(scorer.per_class(weights))
-    return (
-        {name: np.array([draw[name] for draw in overall]) for name in METRICS},
-        {name: np.array([draw[name] for draw in per_class]) for name in CLASS_METRICS},
-    )
+def score(task: Task, parts: Sequence[HeldOut]) -> Metrics:
+    """Each metric on each part."""
+    with _quietly():
+        each = [task.scorer(p.targets, p.predictions)(np.ones((1, len(p.targets)))) for p in parts]
+    return {name: np.concatenate([one[name] for one in each]) for name in each[0]}
 
 
-def _deviation(samples: Floats) -> float:
-    defined = samples[~np.isnan(samples)]
-    return float(defined.std()) if len(defined) else np.nan
-
-
-def _interval(samples: Floats) -> list[float] | None:
-    defined = samples[~np.isnan(samples)]
-    return np.percentile(defined, [2.5, 97.5]).tolist() if len(defined) else None
-
-
-def _per_class(
-    held_out: HeldOut, scorer: Scorer, repeats: list[Floats], samples: dict[str, Floats]
-) -> dict[str, Any]:
-    parts = [scorer.per_class(rows) for rows in repeats]
-    report = {}
-    for code, name in enumerate(held_out.classes):
-        entry: dict[str, Any] = {"n": int(repeats[0][held_out.labels == code].sum())}
-        for metric in CLASS_METRICS:
-            mean = np.mean([part[metric][code] for part in parts])
-            entry[metric] = {"mean": mean, "ci95": _interval(samples[metric][:, code])}
-            if np.isnan(mean):
-                never_called = {"reason": "This class was never predicted."}
-                entry[metric] |= (
-                    never_called if metric == "precision" else _reason(held_out, repeats[0])
-                )
-        report[name] = entry
-    return report
-
-
-def _subset(held_out: HeldOut, scorer: Scorer, repeats: list[Floats]) -> dict[str, Any]:
-    parts = [scorer.overall(rows) for rows in repeats]
-    metrics = {name: np.mean([part[name] for part in parts]) for name in METRICS}
-    return {"n": int(repeats[0].sum()), **metrics, **_reason(held_out, repeats[0])}
-
-
-def _reason(held_out: HeldOut, rows: Floats) -> dict[str, str]:
-    present = set(held_out.labels[rows > 0].tolist())
-    absent = [name for code, name in enumerate(held_out.classes) if code not in present]
-    return {"reason": f"No held-out case has the class {', '.join(absent)}."} if absent else {}
-
-
-def _plain(value: Any) -> Any:
-    """The same with Python's own floats, and None for NaN."""
+def plain(value: Any) -> Any:
+    """The same with Python's own numbers and lists, and None for NaN."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, float):
-        return None if np.isnan(value) else float(value)
-    return value
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not np.isfinite(value) else value
+
+
+def _parts(held_out: HeldOut, *, pooled: bool) -> list[HeldOut]:
+    keys = held_out.repeats * (held_out.folds.max() + 1) + (0 if pooled else held_out.folds)
+    return [held_out[keys == key] for key in np.unique(keys)]
+
+
+def _bootstrap(task: Task, parts: Sequence[HeldOut], patients: Array, seed: int) -> Metrics:
+    """Patients are drawn with replacement, and each brings all of their rows."""
+    rng, everyone = np.random.default_rng(seed), np.unique(patients)
+    scorers = [
+        (task.scorer(part.targets, part.predictions), np.searchsorted(everyone, part.patients))
+        for part in parts
+        if part.repeats[0] < MAX_REPEATS_DRAWN
+    ]
+    size, pieces = len(everyone), []
+    for draws in np.array_split(
+        range(BOOTSTRAP_DRAWS), min(BOOTSTRAP_DRAWS * size // _WEIGHTS_AT_ONCE + 1, BOOTSTRAP_DRAWS)
+    ):
+        counts = np.array(
+            [np.bincount(rng.integers(size, size=size), minlength=size) for _ in draws], float
+        )
+        with _quietly():
+            each = [scorer(counts[:, rows]) for scorer, rows in scorers]
+            pieces.append({n: np.nanmean([one[n] for one in each], axis=0) for n in each[0]})
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def _interval(draws: Array) -> Array | None:
+    with _quietly():
+        return None if np.isnan(draws).all() else np.nanpercentile(draws, [2.5, 97.5], axis=0).T
+
+
+def _subset(task: Task, held_out: HeldOut) -> dict[str, Any]:
+    repeats = _parts(held_out, pooled=True)
+    metrics = {n: v.mean() for n, v in score(task, repeats).items() if n in task.metrics}
+    reason = _reason(task, held_out) if np.isnan(list(metrics.values())).any() else {}
+    return {"n": len(repeats[0].targets), **metrics, **reason}
+
+
+def _reason(task: Task, held_out: HeldOut) -> dict[str, str]:
+    return {"reason": reason} if (reason := task.why_undefined(held_out.targets)) else {}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """An undefined metric is NaN, and no cause for a warning."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        yield

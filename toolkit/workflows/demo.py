@@ -1,11 +1,10 @@
 """The `demo` command."""
 
 import logging
-from pathlib import Path
 
 from formats.errors import SlideError
 from formats.files import refuse_foreign, write_bytes
-from toolkit.paths import StrPath
+from toolkit.paths import StrPath, as_path
 from toolkit.slides.synthetic import draw_slide, write_slide
 from toolkit.workflows.cluster import cluster
 from toolkit.workflows.embed import embed
@@ -21,7 +20,7 @@ PATIENTS, NEW_SLIDES, SIDE = 24, 4, 1344
 
 def demo(out: StrPath) -> None:
     """Draw a synthetic cohort, train on it, and classify slides that the model has not seen."""
-    out = Path(out)
+    out = as_path(out)
     refuse_foreign(out / "labels.csv", "\nsynthetic-00-", "table of the demo")
     log.info(f"demo: drawing {PATIENTS + NEW_SLIDES} synthetic slides in {out}")
     rows = ["slide_id,case_id,label,site"]

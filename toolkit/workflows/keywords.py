@@ -56,12 +56,20 @@ def takes_options(
                 close = difflib.get_close_matches(name, known, 1)
                 hint = f" Did you mean {close[0]!r}?" if close else ""
                 raise TypeError(f"{function.__name__}() has no option {name!r}.{hint}")
+            for name, value in kwargs.items():
+                # Any text is true, so keep_ids="no" would send real ids.
+                if isinstance(value, str) and _is_flag(known[name]):
+                    raise TypeError(f"{function.__name__}() takes True or False as {name!r}.")
             return function(*args, **kwargs)
 
         checked.__signature__ = signature.replace(parameters=list(known.values()))  # type: ignore[attr-defined]
         return checked
 
     return decorate
+
+
+def _is_flag(parameter: inspect.Parameter) -> bool:
+    return parameter.annotation in (bool, bool | None)
 
 
 def for_python(function: Callable[P, T]) -> Callable[P, T]:

@@ -12,22 +12,27 @@ from formats.dataset import Dataset, is_dataset
 from formats.errors import Refused, require_exists
 from formats.files import refuse_foreign, write_bytes
 from formats.pack import is_pack
-from formats.run import is_run
+from formats.run import is_evaluation, is_run
 from formats.tensors import Array
 from toolkit.cohort.collection import Collection, open_collection
 from toolkit.cohort.labelling import label_slides
-from toolkit.paths import Paths, StrPath, as_paths
+from toolkit.paths import Paths, StrPath, as_path, as_paths
 from toolkit.report import bags, runs, slides
 from toolkit.report.page import Page
 from toolkit.report.tissue import Tissue
 from toolkit.tables.options import LabelOptions, TableSource
-from toolkit.workflows.compare import compare
+from toolkit.workflows.compare import compare, readable
 from toolkit.workflows.keywords import takes_options, with_options
+from toolkit.workflows.sealed import opens_packs
 
 log = logging.getLogger(__name__)
 
 
-@takes_options(LabelOptions, but=("split_column",))
+@opens_packs
+@takes_options(
+    LabelOptions,
+    but=("split_column", "time_column", "event_column", "censored_column", "covariate"),
+)
 def write_report(
     paths: Paths,
     out: StrPath,
@@ -43,12 +48,12 @@ def write_report(
     For bags, `tissue` names tile datasets or slides to take pictures from, `labels` colours the
     t-SNE, and `slide` chooses the slides to draw.
     """
-    paths, out = as_paths(paths), Path(out)
+    paths, out = as_paths(paths), as_path(out)
     label_options = with_options(label_options or LabelOptions(), options)
     pictured = [slide] if isinstance(slide, str) else slide
     for path in paths:
         require_exists(path)
-        if not (is_run(path) or is_dataset(path) or is_pack(path)):
+        if not (_has_results(path) or is_dataset(path) or is_pack(path)):
             raise Refused(
                 f"{path} is not a dataset, a pack or a run. Give the --out of an earlier step: "
                 "for predictions, the run that made them."
@@ -56,7 +61,7 @@ def write_report(
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise Refused(f"{out} is not an .html file. Name the page with --out.")
     refuse_foreign(out, 'name="generator" content="protobag', "report")
-    if paths and all(map(is_run, paths)):
+    if paths and all(map(_has_results, paths)):
         page = _runs_page(paths)
     elif len(paths) == 1:
         page = _dataset_page(paths[0], labels, label_options, as_paths(tissue), pictured)
@@ -66,19 +71,23 @@ def write_report(
     log.info(f"report: {out}")
 
 
+def _has_results(path: Path) -> bool:
+    return is_run(path) or is_evaluation(path)
+
+
 def _runs_page(paths: Sequence[Path]) -> Page:
     if packed := [path for path in paths if path.is_file()]:
         raise Refused(f"{packed[0]} is a model alone, without results. Give its run folder.")
     names = [path.resolve().name for path in paths]
     names = names if len(set(names)) == len(names) else list(map(str, paths))
     every = list(map(runs.read_run, paths, names))
-    sections = [runs.side_by_side(every, compare(paths))] if len(every) > 1 else []
+    sections = [runs.side_by_side(every, readable(compare(paths)))] if len(every) > 1 else []
     sections += [section for run in every for section in runs.run_sections(run, _prompt(run))]
     return Page(f"Results: {', '.join(names)}", sections, ["slide or image ids"])
 
 
 def _prompt(run: runs.Run) -> Array | None:
-    if "prompt.values" not in run.model.weights:
+    if run.model is None or "prompt.values" not in run.model.weights:
         return None
     from toolkit.models.movl.adapted import prompt_picture
 

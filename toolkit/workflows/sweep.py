@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -14,17 +13,18 @@ from toolkit.cohort.sources import Sources
 from toolkit.models.mil.heads import head_of
 from toolkit.models.mil.settings import Settings
 from toolkit.models.mil.study import plan_study
-from toolkit.paths import Paths, StrPath, as_paths
+from toolkit.paths import Paths, StrPath, as_path, as_paths
 from toolkit.tables.options import LabelOptions
+from toolkit.tasks.options import TaskOptions
 from toolkit.workflows.cluster import cluster
 from toolkit.workflows.compare import check_comparison_file, compare
-from toolkit.workflows.keywords import takes_options
+from toolkit.workflows.keywords import among, takes_options
 from toolkit.workflows.train import protocol_from, settings_from, sources_from, train
 
 PAPER_SWEEP = (1, 2, 4, 5, 6, 8, 10, 12, 16)
 
 
-@takes_options(Sources, LabelOptions, Protocol, Settings, but=("inputs", "network"))
+@takes_options(Sources, LabelOptions, TaskOptions, Protocol, Settings, but=("inputs", "network"))
 def sweep(
     sources: Sources | Paths,
     out: StrPath,
@@ -40,19 +40,19 @@ def sweep(
 
     Writes `bags/k8`, the run `k8` and so on under `out`, and their comparison to `sweep.csv`.
     """
-    settings, protocol = (
-        settings_from(None, preset, settings, options),
-        protocol_from(protocol, options),
-    )
-    sources, sizes, out = sources_from(sources, options), sorted(set(k)), Path(out)
+    sources, sizes, out = sources_from(sources, options), sorted(set(k)), as_path(out)
+    settings = settings_from(None, preset, settings, sources, options)
+    protocol, asked = protocol_from(protocol, options), among(TaskOptions, options)
     features = as_paths(sources.inputs)
     if len(features) != 1 or sources.test or len(sizes) < 2:
         raise Refused("A sweep takes one feature dataset and at least two values of --k.")
-    plan_study(sources, protocol)  # bad labels are refused before the clustering
+    plan_study(
+        sources, protocol, TaskOptions(**asked)
+    )  # bad labels are refused before the clustering
     check_comparison_file(out / "sweep.csv")
     normalize = (head_of(settings).clustering or Clustering()).normalize
     cluster(features[0], out / "bags", k=sizes, normalize=normalize)
     for size in sizes:
         bags = replace(sources, inputs=out / "bags" / f"k{size}")
-        train(bags, out / f"k{size}", settings=settings, protocol=protocol, device=device)
+        train(bags, out / f"k{size}", settings=settings, protocol=protocol, device=device, **asked)
     return compare([out / f"k{size}" for size in sizes], out=out / "sweep.csv")

@@ -15,7 +15,7 @@ from formats.errors import Refused
 from formats.files import digest
 from formats.model import ModelFile, ModelMetadata
 from formats.recipe import Clustering, Recipe, validate
-from formats.run import read_metrics, read_model
+from formats.run import is_run, read_header, read_metrics, read_model
 from formats.run_writer import RunWriter
 from toolkit.batch.memory import cache_budget
 from toolkit.cohort.collection import SlideEntry, open_input
@@ -25,14 +25,32 @@ from toolkit.cohort.splits import require_sites
 from toolkit.models.mil.heads import Head, changed, head_of, settings_for
 from toolkit.models.mil.settings import Settings
 from toolkit.models.mil.study import SlideStudy, plan_study
-from toolkit.paths import Paths, StrPath, optional_path
+from toolkit.paths import Paths, StrPath, as_path, optional_path
 from toolkit.tables.options import LabelOptions
+from toolkit.tasks.options import TaskOptions
+from toolkit.tasks.results import describe
+from toolkit.tasks.samples import choose_task
 from toolkit.workflows.keywords import among, takes_options, with_options
+from toolkit.workflows.sealed import opens_packs
 
 log = logging.getLogger(__name__)
 
+# What runs of format 1.0 were made with, and do not say.
+_FORMAT_1_0 = {
+    "task": "classification",
+    "level": "slide",
+    "positive": None,
+    "sensitivity": None,
+    "covariates": (),
+    "covariate_values": "",
+    "survival_at": (),
+    "members": 1,
+    "ridge": 0.0,
+}
 
-@takes_options(Sources, LabelOptions, Protocol, Settings, but=("inputs", "network"))
+
+@opens_packs
+@takes_options(Sources, LabelOptions, TaskOptions, Protocol, Settings, but=("inputs", "network"))
 def train(
     sources: Sources | Paths,
     out: StrPath,
@@ -55,9 +73,18 @@ def train(
     adds the second pass within each fold. `guide` is the run behind bags that were guided
     elsewhere. The same call goes on with a run that was killed.
     """
-    settings, out = settings_from(model, preset, settings, options), Path(out)
+    sources, asked, out = (
+        sources_from(sources, options),
+        with_options(TaskOptions(), options),
+        as_path(out),
+    )
+    settings = settings_from(model, preset, settings, sources, options)
     protocol, head = protocol_from(protocol, options), head_of(settings)
-    study = plan_study(sources_from(sources, options), protocol)
+    study = plan_study(sources, protocol, asked)
+    if out.is_dir() and is_run(out) and "members" not in read_header(out).settings:
+        # A run of format 1.0 goes on as it began, with one network.
+        settings = changed(settings, {"members": options.get("members") or 1})
+    settings = _fitting_the_study(settings, study)
     recipe = _input_recipe(study.recipe, head, k=k, normalize=normalize, guided=guided)
     if settings.remix and not recipe.clustering:
         raise Refused("--remix mixes prototypes, and the input holds features. Pass --k 8.")
@@ -69,11 +96,15 @@ def train(
     if settings.augment is None:
         settings = structs.replace(settings, augment=not has_exemplars)
 
+    first = (targets := study.targets.specs)[0]
     metadata = ModelMetadata(
         model=head.model,
-        task=study.task.name,
-        target=study.cohort.summary.target,
-        classes=study.task.outputs,
+        task=first.task,
+        target=", ".join(filter(None, (target.name for target in targets))) or None,
+        classes=first.classes if len(targets) == 1 else (),
+        targets=targets,
+        level=study.samples.level,
+        covariates=study.covariates,
         recipe=recipe,
         settings=msgspec.to_builtins(settings),
     )
@@ -84,15 +115,44 @@ def train(
         "normalize": made and made.normalize,
         "guided": has_exemplars,
     }
-    identity |= structs.asdict(settings) | structs.asdict(protocol) | study.digests()
-    run = RunWriter(out, identity, structs.asdict(head.settings) | structs.asdict(Protocol()))
+    question: dict[str, object] = {
+        "task": first.task,
+        "level": metadata.level,
+        "covariates": sources.label_options.covariates,
+    }
+    question |= {
+        "positive": asked.positive,
+        "sensitivity": asked.sensitivity,
+        "survival_at": asked.times,
+    }
+    identity |= question | structs.asdict(settings) | structs.asdict(protocol) | study.digests()
+    usual = structs.asdict(head.settings) | structs.asdict(Protocol()) | _FORMAT_1_0
+    run = RunWriter(out, identity, usual)
     run.write(partial(_fit, study, metadata, head, protocol, out, device, guided, outside_guide))
     metrics = read_metrics(out)
+    for line in describe(metrics):
+        log.info(f"train: {line}")
     log.info(
-        f"train: {study.task.describe(metrics)}, with 95 % intervals ({study.evaluation}). "
-        f"The run is in {out}."
+        f"train: these figures have 95 % intervals, and are of held-out {metadata.level}s "
+        f"({study.evaluation}). The run is in {out}."
     )
     return metrics
+
+
+def _fitting_the_study(settings: Settings, study: SlideStudy) -> Settings:
+    """Refuses settings that the study rules out. A tiny cohort gets one network."""
+    first, *others = study.targets.specs
+    if (others or not first.classes) and (settings.remix or settings.instance_loss):
+        raise Refused("--remix and --instance-loss need one target with classes. Leave them out.")
+    patients = study.samples.cohort.patients
+    if min(len(set(patients[split.train])) for split in study.splits) < 2 * settings.members:
+        settings = structs.replace(settings, members=1, ridge=0.0)
+    if settings.members == 1 and (study.covariates or first.sensitivity or settings.ridge):
+        raise Refused(
+            "--covariate, --sensitivity and --ridge are fitted on held-out predictions. They need "
+            "--members 2 or more, and twice as many training patients as members."
+        )
+    return settings
 
 
 def sources_from(given: Sources | Paths, options: Mapping[str, Any]) -> Sources:
@@ -106,10 +166,16 @@ def protocol_from(given: Protocol | None, options: Mapping[str, Any]) -> Protoco
 
 
 def settings_from(
-    model: str | None, preset: str, given: Settings | None, options: Mapping[str, Any]
+    model: str | None,
+    preset: str,
+    given: Settings | None,
+    sources: Sources,
+    options: Mapping[str, Any],
 ) -> Settings:
     if given is None:
-        given = settings_for(model or head_of(Settings()).model, preset)
+        has_time = sources.label_options.time_column is not None
+        task = choose_task(with_options(TaskOptions(), options), has_time_column=has_time)
+        given = settings_for(model or head_of(Settings()).model, preset, task.name)
     elif model not in (None, head_of(given).model) or preset not in (
         "default",
         head_of(given).preset,
@@ -129,19 +195,22 @@ def _fit(
     outside_guide: ModelFile | None,
 ) -> dict[str, Any]:
     # torch takes seconds to import, so bad input has been refused by now.
-    from toolkit.batch.devices import choose_device, torch_threads
+    from toolkit.batch.devices import choose_device, torch_flags, torch_threads
     from toolkit.models.mil.cross_validation import CrossValidation
     from toolkit.models.mil.inputs import SlideLoader
     from toolkit.models.mil.results import write_results
 
     chosen, recipe, entries = choose_device(device), metadata.recipe, study.entries
-    with torch_threads(1 if head.fits_one_thread(on_bags=bool(recipe.clustering)) else None):
+    with (
+        torch_flags(),
+        torch_threads(1 if head.fits_one_thread(on_bags=bool(recipe.clustering)) else None),
+    ):
         if recipe.clustering and not study.recipe.clustering:
             entries = _cluster(entries, recipe.clustering, out / "bags")
         slides = SlideLoader(entries, dim=recipe.dim or 0, mean_only=head.mean_only)
         folds = CrossValidation(study, slides, metadata, out, protocol.seed, chosen)
-        predictions = folds.run(guided=guided, outside_guide=outside_guide)
-    return write_results(out, study, protocol, predictions, chosen)
+        predictions, unfamiliar = folds.run(guided=guided, outside_guide=outside_guide)
+    return write_results(out, study, protocol, predictions, unfamiliar, chosen)
 
 
 def _input_recipe(
@@ -195,7 +264,7 @@ def _find_guide(study: SlideStudy, run: Path | None) -> ModelFile | None:
         return None
     copies = dict.fromkeys(entry.origin / GUIDE for entry in study.entries)
     candidates = [run] if run is not None else [path for path in copies if path.is_file()]
-    guides = (read_model(path).as_guide() for path in candidates)
+    guides = ((read_model if run else ModelFile.read)(path).as_guide() for path in candidates)
     if not (matches := [guide for guide in guides if guide.hash == wanted]):
         raise Refused(
             f"These bags were made with the guide {wanted[:16]}, which is needed to check whom it "

@@ -1,9 +1,25 @@
 """`predict` and `report`."""
 
+from dataclasses import replace
+
+from formats.model import Level
 from toolkit.cli import options as o
 from toolkit.cli import output
 from toolkit.cli.command import Command
-from toolkit.cli.options import PATH, Option
+from toolkit.cli.commands.training import FOLDS
+from toolkit.cli.keys import KEYS
+from toolkit.cli.options import PATH, Option, Options, choice
+
+_REPLAY: Options = {
+    "work": Option(PATH, "Keep features and bags here, and resume from them.", "DIR"),
+    "encoder": Option(str, "Where the run's encoder is now, if it has moved.", "NAME"),
+    **o.DEVICE,
+    **o.ASSUME,
+    **o.pick(o.BATCH, "max_failed"),
+}
+_LEVEL: Options = {
+    "level": Option(choice(Level), "What a row stands for.", default="as in training")
+}
 
 PREDICT = Command(
     "predict",
@@ -16,17 +32,52 @@ PREDICT = Command(
     {
         "Options": {
             **o.output("FILE", "The CSV file to write."),
-            "work": Option(PATH, "Keep features and bags here, and resume from them.", "DIR"),
-            "encoder": Option(str, "Where the run's encoder is now, if it has moved.", "NAME"),
             "heatmaps": Option(PATH, "A folder for each slide's heat map.", "DIR"),
             "heatmap_class": Option(str, "The class to map.", "CLASS", "the predicted one"),
-            **o.DEVICE,
-            **o.ASSUME,
-            **o.pick(o.BATCH, "max_failed"),
+            **_REPLAY,
+        },
+        "Patients and covariates": {
+            "labels": replace(
+                o.LABELS["labels"], help="A table of the slides' patients and covariates."
+            ),
+            **o.pick(
+                o.LABELS,
+                "slide_column",
+                "patient_column",
+                "site_column",
+                "sheet",
+                "slide_table",
+                "patient_pattern",
+            ),
+            **_LEVEL,
+            **o.SURVIVAL_AT,
         },
         "Slides": o.READING,
+        **KEYS,
     },
     finish=output.status,
+)
+
+EVALUATE = Command(
+    "evaluate",
+    "evaluate:evaluate",
+    "Score a finished model on a new cohort, and write a summary that names nobody.",
+    {"RUN": "A run folder, or a packed run.", "INPUTS...": "Slides, datasets or packs."},
+    {
+        "Options": {
+            **o.output("DIR", "A folder for the metrics, predictions and report."),
+            **_REPLAY,
+        },
+        "Label table": {
+            **o.LABELS,
+            **o.pick(o.OUTCOMES, "time_column", "event_column", "censored_column"),
+            **_LEVEL,
+            **o.pick(FOLDS, "one_slide_per_patient"),
+        },
+        "Slides": o.READING,
+        **KEYS,
+    },
+    finish=output.evaluation,
 )
 
 REPORT = Command(
@@ -43,5 +94,6 @@ REPORT = Command(
             ),
         },
         "Label table": o.LABELS,
+        **KEYS,
     },
 )

@@ -2,15 +2,30 @@
 
 import click
 
+from formats.model import Level
 from toolkit.cli import options as o
 from toolkit.cli import output
 from toolkit.cli.command import Command
 from toolkit.cli.commands.movl import MOVL
+from toolkit.cli.keys import KEYS
 from toolkit.cli.options import PATH, Option, Options, choice
 from toolkit.cohort.protocol import SplitBy
 from toolkit.models.mil.heads import HEADS, SWITCHES, Head
 from toolkit.models.mil.settings import Domain
+from toolkit.tasks.options import TaskName
 
+TASK: Options = {
+    "task": Option(choice(TaskName), "What is predicted.", default="classification"),
+    "level": Option(
+        choice(Level),
+        "With patient, a patient's slides are one sample.",
+        default="slide; patient for survival",
+    ),
+    **o.OUTCOMES,
+    **o.SURVIVAL_AT,
+    "positive": Option(str, "The class that AUPRC and sensitivity are about.", "CLASS", once=True),
+    "sensitivity": Option(float, "Choose a threshold that finds this share of positives.", "X"),
+}
 FOLDS: Options = {
     "folds": Option(int, "Folds of cross-validation.", "N"),
     "repeats": Option(int, "Repeats of it, each with other folds.", "N"),
@@ -37,6 +52,7 @@ SLIDE_MODEL: Options = {
     ),
     "guide": Option(PATH, "The run that picked the exemplars of packed or merged bags.", "RUN"),
     "epochs": Option(int, "Passes over the training slides.", "N"),
+    "members": Option(int, "Networks in the ensemble.", "N", "4"),
     "learning_rate": Option(float, "The peak learning rate.", "X"),
     "augment": Option(
         bool, "Train with noise and dropout.", default="on, unless guided", negatable=True
@@ -68,8 +84,10 @@ def _slide_model(head: Head) -> Command:
         {
             "Options": {**o.RUN_FOLDER, **o.ASSUME, **o.DEVICE},
             "Label table": o.LABELS,
+            "Task": TASK,
             "Evaluation": {**FOLDS, **HELD_OUT},
             "Model": SLIDE_MODEL,
+            **KEYS,
         },
         fixed={"model": head.model},
         hidden=hidden,
@@ -93,6 +111,7 @@ SWEEP = Command(
             **o.DEVICE,
         },
         "Label table": o.LABELS,
+        "Task": TASK,
         "Evaluation": FOLDS,
         "Model": {
             **o.sizes("The numbers of prototypes.", "the paper's nine, 1 to 16"),

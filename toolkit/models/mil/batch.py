@@ -1,6 +1,6 @@
 """What goes into a slide network, and what comes out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from formats.tensors import Tensors
+
+VECTORS_AT_ONCE = 4096
+SLIDES_AT_ONCE = 128
 
 
 class Instances(NamedTuple):
@@ -28,6 +31,22 @@ class Instances(NamedTuple):
         if "exemplars" in tensors:
             return slide.with_exemplars(torch.from_numpy(tensors["exemplars"]))
         return slide
+
+    @classmethod
+    def joined(cls, slides: Sequence["Instances"]) -> "Instances":
+        """A patient's slides as one."""
+        return cls(*map(torch.cat, zip(*slides, strict=True))) if len(slides) > 1 else slides[0]
+
+    def reduced(self, rows: int) -> Self:
+        """With the closest vectors merged until `rows` are left, by Ward's criterion."""
+        vectors, counts = self
+        while len(counts) > rows:
+            costs = torch.cdist(vectors, vectors).square() / (1 / counts + 1 / counts[:, None])
+            pair = torch.zeros_like(counts, dtype=torch.bool)
+            pair[list(divmod(int(costs.fill_diagonal_(torch.inf).argmin()), len(counts)))] = True
+            merged = type(self)(vectors[pair], counts[pair]).averaged()
+            vectors, counts = self.joined([merged, Instances(vectors[~pair], counts[~pair])])
+        return type(self)(vectors, counts)
 
     def with_exemplars(self, exemplars: Tensor) -> Self:
         counts = torch.cat([self.counts, self.counts.new_zeros(len(exemplars))])
@@ -93,6 +112,20 @@ class Output(NamedTuple):
     pooled: Tensor
     hidden: Tensor
     attention: Tensor
+
+
+def batches(slides: Iterable[Instances]) -> Iterator[Batch]:
+    """The slides in order, in batches of bounded size. A large slide goes alone."""
+    waiting: list[Instances] = []
+    vectors = 0
+    for slide in slides:
+        vectors += len(slide.counts)
+        if waiting and (vectors > VECTORS_AT_ONCE or len(waiting) == SLIDES_AT_ONCE):
+            yield Batch.of(waiting)
+            waiting, vectors = [], len(slide.counts)
+        waiting.append(slide)
+    if waiting:
+        yield Batch.of(waiting)
 
 
 def vote(batch: Batch, weights: Tensor, hidden: Tensor, head: torch.nn.Module) -> Output:

@@ -1,4 +1,4 @@
-"""The training loop that every slide model shares. It is given training slides only."""
+"""The training loop of every slide model's networks. It is given training slides only."""
 
 import logging
 import math
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -23,9 +24,13 @@ from toolkit.cohort.folds import Indices
 from toolkit.models.mil.adversary import Adversary, reversal_strength
 from toolkit.models.mil.augment import augmented, remix
 from toolkit.models.mil.baselines import AttentionMIL
-from toolkit.models.mil.batch import Batch, Instances
+from toolkit.models.mil.batch import Batch, Instances, batches
+from toolkit.models.mil.heads import head_of
+from toolkit.models.mil.member import Member
 from toolkit.models.mil.optimiser import Optimiser
-from toolkit.models.mil.slide_model import SlideModel, batches
+from toolkit.models.mil.settings import Settings
+from toolkit.models.mil.slide_model import shape_of
+from toolkit.tasks.targets import Targets
 
 log = logging.getLogger(__name__)
 
@@ -37,22 +42,28 @@ SECONDS_BETWEEN_CHECKPOINTS = 30.0
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """`load(i)` gives slide `i`. `targets` are its task's, and `sites` numbers from 0."""
+    """`load(i)` gives sample `i`, and `targets` has its row. `sites` and `patients` are numbers."""
 
     load: Callable[[int], Instances]
     targets: Array
     sites: Indices
+    patients: Indices | None = None
+    covariates: Array | None = None
+
+    def __getitem__(self, rows: Indices) -> "TrainingSet":
+        numbers = rows.tolist()
+        return TrainingSet(lambda at: self.load(numbers[at]), self.targets[rows], self.sites[rows])
 
 
-def fit(
+def fit_member(
     metadata: ModelMetadata,
     data: TrainingSet,
     *,
     seed: Sequence[int],
     device: torch.device,
     checkpoint: Path | None = None,
-) -> tuple[SlideModel, Array]:
-    """Train for a fixed number of epochs. Returns the model, and CURVE_COLUMNS for each epoch.
+) -> tuple[Member, Array]:
+    """Train for a fixed number of epochs. Returns the member, and CURVE_COLUMNS for each epoch.
 
     A long training saves its state to `checkpoint`, and goes on from there if it was killed.
     """
@@ -74,7 +85,9 @@ def fit(
         if checkpoint and time.monotonic() - saved >= SECONDS_BETWEEN_CHECKPOINTS:
             trainer.save(checkpoint, curve)
             saved = time.monotonic()
-    return trainer.finished(), np.array(curve)
+    if checkpoint and checkpoint.exists():
+        trainer.save(checkpoint, curve)
+    return trainer.member.eval(), np.array(curve)
 
 
 @contextmanager
@@ -89,26 +102,33 @@ class Trainer:
     """A model in training, with its optimiser and, if it has one, its adversary."""
 
     def __init__(self, metadata: ModelMetadata, data: TrainingSet, device: torch.device) -> None:
-        self.model = SlideModel(metadata)
-        self.settings = settings = self.model.settings
-        self._load, size, dim = data.load, len(data.targets), self.model.shape.dim
-        task = self.model.task
-        strata = torch.tensor(task.stratify(data.targets))
+        self.settings = settings = msgspec.convert(metadata.settings, Settings)
+        self._shape, self._tasks = shape_of(metadata), Targets.of(metadata)
+        self.member = Member(self._shape, settings)
+        self._load, size, dim = data.load, len(data.targets), self._shape.dim
+        self._truth = data.targets.reshape(size, -1).astype(np.float64)
+        strata = torch.tensor(self._tasks.stratify(self._truth))
         sites = torch.tensor(data.sites).unique(return_inverse=True)[1]
         if settings.standardise:
             slides = map(data.load, range(size))
-            self.model.scaler.fit(slides, strata, sites, settings.site_damping)
+            self.member.scaler.fit(slides, strata, sites, settings.site_damping)
 
         domains = sites if settings.domain == "site" else torch.arange(size)
         self.adversary = None
         if settings.domain != "none":
-            width = self.model.network.get_parameter("head.weight").shape[1]
-            self.adversary = Adversary(width, len(domains.unique()), len(task.strata), settings)
-        self._trained = nn.ModuleList(filter(None, [self.model, self.adversary])).to(device)
+            width = self.member.network.get_parameter("head.weight").shape[1]
+            self.adversary = Adversary(
+                width, len(domains.unique()), int(strata.max()) + 1, settings
+            )
+        self.member.to(device)
+        self._trained = nn.ModuleList(filter(None, [self.member.network, self.adversary])).to(
+            device
+        )
 
         weights = strata.bincount()[strata].float() ** -settings.class_balance
         self._weights = (weights / weights.mean()).to(device)
-        self._targets = torch.tensor(data.targets).to(device)
+        # Each sample's latest outputs stand in for it in the losses of other batches.
+        self._latest = torch.zeros(size, self._shape.outputs, device=device)
         self._strata, self._domains = strata.to(device), domains.to(device)
         self._steps = max(math.ceil(size / settings.batch_size), min(size, MIN_STEPS_PER_EPOCH))
         steps = self._steps * settings.epochs
@@ -126,6 +146,7 @@ class Trainer:
         self._trained.train()
         strength = reversal_strength(epoch, self.settings.epochs, self.settings.alpha)
         totals = self._weights.new_zeros(2)
+        self._update_targets()
         for step, chosen in enumerate(torch.randperm(len(self._targets)).tensor_split(self._steps)):
             remaining = chosen.to(totals.device)
             for batch in batches(map(self._drawn, chosen.tolist())):
@@ -134,27 +155,23 @@ class Trainer:
                 (losses.sum() / len(chosen)).backward()
                 totals += losses.detach()
             self._optimiser.step(epoch * self._steps + step)
+            if self._tasks.tasks[0].couples_samples and not step % (
+                self._steps // MIN_STEPS_PER_EPOCH or 1
+            ):
+                self._update_targets()
         return (totals / len(self._targets)).tolist()
 
-    @torch.no_grad()
-    def finished(self) -> SlideModel:
-        """The model for prediction, calibrated on its training slides as they are."""
-        network = self.model.eval().network
-        if self.settings.calibrate:
-            slides = map(self._slide, range(len(self._targets)))
-            logits = torch.cat([network(batch).logits for batch in batches(slides)])
-            factor, offsets = self.model.task.calibrate(
-                logits.cpu().numpy(), self._targets.cpu().numpy(), self._weights.cpu().numpy()
-            )
-            network.get_parameter("head.weight").mul_(factor)
-            network.get_parameter("head.bias").mul_(factor).add_(logits.new_tensor(offsets))
-        return self.model
+    def _update_targets(self) -> None:
+        targets = self._tasks.loss_targets(self._latest.cpu().numpy(), self._truth)
+        self._targets = torch.from_numpy(targets).to(self._latest.device)
 
     def _slide(self, index: int) -> Instances:
         if index in self._held:
             return self._held[index]
-        slide = self._load(index)
-        return self.model.scaled(slide.averaged() if self.model.head.mean_only else slide)
+        slide, head = self._load(index), head_of(self.settings)
+        if head.fixed_rows:
+            slide = slide.reduced(self._shape.k or 1)
+        return self.member.scaled(slide.averaged() if head.mean_only else slide)
 
     def _drawn(self, index: int) -> Instances:
         if not self.settings.remix:
@@ -164,13 +181,14 @@ class Trainer:
         return remix(self._slide(index), self._slide(partner), self.settings.remix)
 
     def _losses(self, batch: Batch, slides: Tensor, strength: float) -> Tensor:
-        settings, network, strata = self.settings, self.model.network, self._strata[slides]
+        settings, network, strata = self.settings, self.member.network, self._strata[slides]
         if settings.augment is not False:
             batch = augmented(batch, settings)
         output = network(batch)
-        losses = self.model.task.loss(output.logits, self._targets[slides])
+        self._latest[slides] = output.logits.detach()
+        losses = self._tasks.loss(output.logits, self._targets[slides])
         if settings.instance_loss and isinstance(network, AttentionMIL):
-            instance = network.instance_loss(batch, output, strata)
+            instance = network.instance_loss(batch, output, self._targets[slides, 0, 1].long())
             losses = losses.lerp(instance, settings.instance_loss)
         domain_loss = losses.new_zeros(())
         if self.adversary is not None:
@@ -178,7 +196,9 @@ class Trainer:
         return torch.stack([losses @ self._weights[slides], domain_loss.sum()])
 
     def _state(self) -> list[Tensor]:
-        return [*self._trained.state_dict().values(), *self._optimiser.state()]
+        state = [*self.member.scaler.buffers(), *self._trained.state_dict().values()]
+        state += self._optimiser.state()
+        return [*state, self._latest] if self._tasks.tasks[0].couples_samples else state
 
     def save(self, path: Path, curve: list[list[float]]) -> None:
         state = {str(number): value.cpu().numpy() for number, value in enumerate(self._state())}

@@ -56,15 +56,14 @@ class Guide:
         if self.normalize:
             tiles = torch.nn.functional.normalize(tiles, dim=1)
         logits = torch.cat([self._logits(piece) for piece in tiles.split(TILES_AT_ONCE)])
-        evidence = logits - logits.mean(dim=1, keepdim=True)
-        ranked = np.argsort(-evidence.numpy(), axis=0, kind="stable")[:EXEMPLARS]
+        evidence = self.model.targets.evidence(logits.numpy())
+        if len(self.model.targets.tasks[0].outputs) == 1:  # both ends of a scale are of interest
+            evidence = np.hstack([evidence, -evidence])
+        ranked = np.argsort(-evidence, axis=0, kind="stable")[:EXEMPLARS]
         chosen = list(dict.fromkeys(ranked.ravel().tolist()))[:EXEMPLARS]
         return tiles[chosen].numpy(), np.array(chosen, np.int32)
 
-    @torch.no_grad()
     def _logits(self, tiles: torch.Tensor) -> torch.Tensor:
         """Each tile is scored as a slide of its own."""
         alone = torch.eye(len(tiles), dtype=torch.bool)
-        batch = Batch(self.model.scaler(tiles), torch.ones(len(tiles)), alone)
-        logits: torch.Tensor = self.model.network(batch).logits
-        return logits
+        return self.model.votes(Batch(tiles, torch.ones(len(tiles)), alone))

@@ -42,7 +42,7 @@ _ALL = (
         model="protomixer",
         summary="Train ProtoMixer on prototype bags, or on features.",
         network="mixer:SetMixer",
-        settings=Settings(),
+        settings=Settings(members=4, ridge=0.5),
         clustering=Clustering(),
     ),
     Head(
@@ -77,18 +77,25 @@ _ALL = (
         model="abmil",
         summary="Train attention MIL, a baseline, on features or on bags.",
         network="baselines:AttentionMIL",
-        settings=Settings(network="abmil", blocks=0),
+        settings=Settings(network="abmil", blocks=0, members=4),
         switches={"remix": 0.5, "instance_loss": 0.3},
     ),
     Head(
         model="linear",
         summary="Train a linear baseline on each slide's mean feature.",
         network="baselines:MeanLinear",
-        settings=Settings(network="linear", blocks=0, token_dropout=0.0, noise=0.0),
+        settings=Settings(
+            network="linear", blocks=0, token_dropout=0.0, noise=0.0, members=4, ridge=0.5
+        ),
         mean_only=True,
     ),
 )
 HEADS = {head.settings.network: head for head in _ALL}
+#: What the default presets change for a task other than classification.
+TASK_SETTINGS: dict[str, dict[str, object]] = {
+    "regression": {"site_damping": 0.0, "class_balance": 0.0},
+    "survival": {"site_damping": 0.0, "class_balance": 0.0},
+}
 SWITCHES = {name: head.model for head in _ALL for name in head.switches}
 
 
@@ -101,11 +108,14 @@ def head_of(settings: Settings) -> Head:
     return HEADS[settings.network]
 
 
-def settings_for(model: str, preset: str = "default", **changes: object) -> Settings:
-    """A model's preset with some fields changed. A change of None keeps the preset's value."""
+def settings_for(
+    model: str, preset: str = "default", task: str = "classification", **changes: object
+) -> Settings:
+    """A model's preset for a task, with some fields changed. None keeps the preset's value."""
     for head in HEADS.values():
         if (head.model, head.preset) == (model, preset):
-            return changed(head.settings, changes)
+            usual = TASK_SETTINGS.get(task, {}) if preset == "default" else {}
+            return changed(replace(head.settings, **usual), changes)
     offered = ", ".join(f"{head.model} ({head.preset})" for head in HEADS.values())
     raise Refused(f"There is no {preset} preset of {model}. Choose from: {offered}.")
 
@@ -119,6 +129,8 @@ def changed(settings: Settings, changes: Mapping[str, object]) -> Settings:
             raise Refused(f"--{flag} belongs to {owner}, not {head.model}. Leave it out.")
         if isinstance(given.get(name), bool):
             given[name] = head.switches[name] if given[name] else 0.0
+    if given.get("members") == 1:  # ridge's penalty is chosen on what members leave out
+        given.setdefault("ridge", 0.0)
     settings = replace(settings, **given)
     validate(settings)
     if settings.domain != "none" and head.mean_only:

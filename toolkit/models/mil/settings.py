@@ -14,7 +14,7 @@ Width = Annotated[int, Meta(ge=1, le=8192)]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    """The defaults are ProtoMixer's default preset."""
+    """A field's default is what a stored model that lacks it was made with. See `heads.py`."""
 
     #: A key of `heads.HEADS`.
     network: str = "mixer"
@@ -37,6 +37,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     #: A slide's weight in the loss is its class's size to the power of minus this.
     class_balance: Weight = 0.5
     calibrate: bool = True
+    #: The networks in the ensemble. Each leaves out one part of the training patients.
+    members: Annotated[int, Meta(ge=1, le=32)] = 1
+    #: The share of the prediction that comes from ridge regression on the slide's mean.
+    ridge: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
     optimiser: Literal["adamw", "sgd"] = "adamw"
     learning_rate: Annotated[float, Meta(gt=0, le=10)] = 4e-3

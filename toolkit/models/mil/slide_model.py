@@ -1,61 +1,57 @@
-"""A slide model as it is saved and applied: a scaler and a network."""
+"""A slide model as it is saved and applied: an ensemble, and a linear model of the covariates."""
 
-import pkgutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Self
 
 import msgspec
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from formats.errors import Refused
 from formats.model import ModelFile, ModelMetadata
 from formats.tensors import Array, Tensors
-from toolkit.models.mil.batch import Batch, Instances, Output, Shape
+from toolkit.models.mil.batch import Batch, Instances, Shape, batches
 from toolkit.models.mil.heads import head_of
-from toolkit.models.mil.scaling import Scaler
+from toolkit.models.mil.member import Member
 from toolkit.models.mil.settings import Settings
-from toolkit.tasks.registry import task_of
+from toolkit.tasks.covariates import design_matrix
+from toolkit.tasks.familiarity import Familiarity
+from toolkit.tasks.targets import Targets
 
-VECTORS_AT_ONCE = 4096
-SLIDES_AT_ONCE = 128
 _OWN = "classifier."
 
 
-def batches(slides: Iterable[Instances]) -> Iterator[Batch]:
-    """The slides in order, in batches of bounded size. A large slide goes alone."""
-    waiting: list[Instances] = []
-    vectors = 0
-    for slide in slides:
-        vectors += len(slide.counts)
-        if waiting and (vectors > VECTORS_AT_ONCE or len(waiting) == SLIDES_AT_ONCE):
-            yield Batch.of(waiting)
-            waiting, vectors = [], len(slide.counts)
-        waiting.append(slide)
-    if waiting:
-        yield Batch.of(waiting)
-
-
 class SlideModel(nn.Module):
-    """Gives predictions for bags or, if it was trained on them, for slides' features."""
+    """Gives predictions for bags or, if it was trained on them, for slides' features.
 
-    def __init__(self, metadata: ModelMetadata) -> None:
+    With covariates, its outputs are the ensemble's times `slide_factors`, plus `with_slides` of
+    the covariates. `without_slides` is the model of the covariates alone.
+    """
+
+    slide_factors: Tensor
+
+    def __init__(self, metadata: ModelMetadata, members: Iterable[Member] | None = None) -> None:
         super().__init__()
-        self.metadata, self.task = metadata, task_of(metadata)
+        self.metadata, self.targets = metadata, Targets.of(metadata)
         self.settings = msgspec.convert(metadata.settings, Settings)
-        self.head, recipe = head_of(self.settings), metadata.recipe
-        k = recipe.clustering.k if recipe.clustering else None
-        self.shape = Shape(recipe.dim or 0, k, len(self.task.outputs))
-        self.scaler = Scaler(self.shape.dim)
-        build = pkgutil.resolve_name(f"{__package__}.{self.head.network}")
-        self.network: nn.Module = build(self.shape, self.settings)
+        self.head, self.shape = head_of(self.settings), shape_of(metadata)
+        self.members = nn.ModuleList(
+            members or (Member(self.shape, self.settings) for _ in range(self.settings.members))
+        )
+        self.familiarity: Familiarity | None = None
+        if covariates := metadata.covariates:
+            width = design_matrix(covariates, np.empty((0, len(covariates)))).shape[1]
+            self.register_buffer("slide_factors", torch.ones(self.shape.outputs))
+            self.with_slides = nn.Linear(width, self.shape.outputs)
+            self.without_slides = nn.Linear(width, self.shape.outputs)
         self.eval()
 
     @classmethod
     def load(cls, file: ModelFile) -> Self:
+        prefix = "" if file.metadata.targets else "members.0."  # format 1.0 has one member
         weights = {
-            name.removeprefix(_OWN): torch.tensor(array)
+            prefix + name.removeprefix(_OWN): torch.tensor(array)
             for name, array in file.weights.items()
             if name.startswith(_OWN)
         }
@@ -69,31 +65,65 @@ class SlideModel(nn.Module):
                 f"This {file.metadata.model} model is not a slide model that this release can load "
                 f"({str(error)[:200]}). Give a run of `toolkit train protomixer`."
             ) from error
+        model.familiarity = Familiarity.from_tensors(file.weights)
         return model
 
-    def weights(self) -> Tensors:
-        return {_OWN + name: value.cpu().numpy() for name, value in self.state_dict().items()}
-
-    def scaled(self, slide: Instances) -> Instances:
-        """The slide as the network takes it, on the network's device."""
-        device = self.scaler.centre.device
-        return Instances(self.scaler(slide.vectors.to(device)), slide.counts.to(device))
+    def file(self) -> ModelFile:
+        weights = {_OWN + name: value.cpu().numpy() for name, value in self.state_dict().items()}
+        metadata = msgspec.structs.replace(self.metadata, targets=self.targets.specs)
+        return ModelFile(
+            metadata, weights | (self.familiarity.tensors() if self.familiarity else {})
+        )
 
     @torch.no_grad()
-    def outputs(self, slides: Iterable[Instances]) -> Iterator[Output]:
-        for batch in batches(map(self.scaled, slides)):
-            yield self.network(batch)
+    def votes(self, batch: Batch) -> Tensor:
+        """Vectors × outputs: what each vector adds to its slide's outputs."""
+        return torch.stack([member(batch) for member in self.members]).mean(dim=0)
 
-    def predict(self, slides: Iterable[Instances]) -> Array:
-        """Slides × outputs: the task's predictions, such as class probabilities."""
-        outputs = [output.logits.cpu().numpy() for output in self.outputs(slides)]
-        return self.task.predict(np.concatenate([np.empty((0, self.shape.outputs)), *outputs]))
+    def predict(self, samples: Iterable[Instances], covariates: Array | None = None) -> Array:
+        """A row for each sample, with the columns that `targets.predicted` names."""
+        found = [np.empty((0, self.shape.outputs), np.float32)]
+        for batch in batches(map(self.prepared, samples)):
+            found.append((batch.member.float() @ self.votes(batch)).cpu().numpy())
+        variants = [outputs := np.concatenate(found)]
+        if self.metadata.covariates:
+            assert covariates is not None
+            design = design_matrix(self.metadata.covariates, covariates)
+            with torch.no_grad():
+                inputs = self.slide_factors.new_tensor(design)
+                both = inputs.new_tensor(outputs) * self.slide_factors + self.with_slides(inputs)
+                variants = [both.cpu().numpy(), outputs, self.without_slides(inputs).cpu().numpy()]
+        return np.hstack(
+            [
+                task.predict(variant[:, span])
+                for views, span in zip(self.targets.views, self.targets.spans, strict=True)
+                for task, variant in zip(views.values(), variants, strict=True)
+            ]
+        )
+
+    def unfamiliar(self, sample: Instances) -> bool | None:
+        """None for a model that cannot tell."""
+        if self.familiarity is None:
+            return None
+        return bool(self.familiarity.unfamiliar(sample.mean()[None].numpy())[0])
 
     def contributions(self, tensors: Tensors) -> Array:
-        """Rows × classes: what each prototype, then each exemplar, adds to each class's logit.
+        """Rows × outputs: how far each prototype, then each exemplar, speaks for each output.
 
-        `tensors` is a bag's (`Bag.tensors()`), or a slide's features. The softmax of the sum over
-        the rows is the slide's probabilities.
+        `tensors` is a bag's (`Bag.tensors()`), or a slide's features. For classes, the softmax of
+        the sum over the rows is the slide's probabilities, before any covariates.
         """
-        votes = next(self.outputs([Instances.from_tensors(tensors)])).votes
-        return (votes - votes.mean(dim=1, keepdim=True)).cpu().numpy()
+        batch = Batch.of([self.prepared(Instances.from_tensors(tensors))])
+        return self.targets.evidence(self.votes(batch).cpu().numpy())
+
+    def prepared(self, sample: Instances) -> Instances:
+        if self.head.fixed_rows:
+            sample = sample.reduced(self.shape.k or 1)
+        device = next(self.parameters()).device
+        return Instances(sample.vectors.to(device), sample.counts.to(device))
+
+
+def shape_of(metadata: ModelMetadata) -> Shape:
+    recipe = metadata.recipe
+    k = recipe.clustering.k if recipe.clustering else None
+    return Shape(recipe.dim or 0, k, len(Targets.of(metadata).outputs))

@@ -22,7 +22,8 @@ from toolkit.models.movl.learner import Learner
 from toolkit.models.movl.settings import MOVL
 from toolkit.tables.ids import tcga_patient
 from toolkit.tables.writing import write_csv
-from toolkit.tasks.evaluation import HeldOut
+from toolkit.tasks.evaluation import evaluate
+from toolkit.tasks.task import HeldOut
 
 MAX_LISTED = 1000
 _CAUSES = {"slides_without_label": "unlabelled", "empty_or_failed": "empty_or_failed_slides"}
@@ -66,9 +67,8 @@ def write_results(
     cohort, test = study.cohort, study.rows("test")
     rows, once = [cohort.rows[at] for at in test], np.zeros(len(test), np.int64)
     held_out = HeldOut(
-        classes=study.task.classes,
-        labels=study.labels[test],
-        probabilities=probabilities,
+        targets=study.labels[test, None],
+        predictions=probabilities,
         patients=cohort.patients[test],
         folds=once,
         repeats=once,
@@ -93,7 +93,7 @@ def write_results(
         "n_images": {part: len(study.rows(part)) for part in ("train", "val", "test")},
         "best_epoch": history.best_epoch,
         "val_accuracy": history.curve[history.best_epoch - 1]["val_accuracy"],
-        **study.task.evaluate(held_out, pooled=True, seed=seed),
+        **evaluate(study.task, held_out, pooled=True, seed=seed),
         "cohort": cohort.summary,
         "n_left_out": {cause: len(ids) for cause, ids in left_out.items()},
         # Whole slides of unlabelled tiles are common, and their ids would bury the rest.

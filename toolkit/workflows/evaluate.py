@@ -1,0 +1,245 @@
+"""`evaluate`: a finished model's scores on a new cohort. Nothing is trained or recalibrated."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from formats.errors import Refused, listed
+from formats.files import write_json
+from formats.locks import sole_owner
+from formats.model import Level, ModelFile
+from formats.recipe import ENCODER_SAW
+from formats.run import FROZEN_MODEL, METRICS, PREDICTIONS, is_evaluation, read_metrics, read_model
+from formats.version import tag
+from toolkit.cohort.cohort import Cohort
+from toolkit.cohort.collection import SlideEntry
+from toolkit.cohort.labelling import label_slides
+from toolkit.cohort.protocol import Protocol
+from toolkit.cohort.seen import is_new_hospital, saw_patient, saw_slides
+from toolkit.cohort.senders import senders
+from toolkit.cohort.splits import require_patients
+from toolkit.cohort.values import Values
+from toolkit.models.movl.settings import MOVL
+from toolkit.paths import Paths, StrPath, as_path, as_paths
+from toolkit.slides.options import Reading
+from toolkit.tables.ids import tcga_patient
+from toolkit.tables.labels import LabelTable, read_cells
+from toolkit.tables.options import LabelOptions, TableSource
+from toolkit.tables.reading import column_key
+from toolkit.tables.writing import write_csv
+from toolkit.tasks.covariates import check_coded_alike
+from toolkit.tasks.options import TaskOptions
+from toolkit.tasks.results import Results, describe, entries_of
+from toolkit.tasks.samples import Samples, values_of
+from toolkit.tasks.targets import Targets
+from toolkit.workflows.keywords import takes_options, with_options
+from toolkit.workflows.options import BatchOptions
+from toolkit.workflows.predict import PredictOptions, log_unfamiliar, new_data
+from toolkit.workflows.replay import replay
+from toolkit.workflows.report import write_report
+from toolkit.workflows.sealed import opens_packs
+
+log = logging.getLogger(__name__)
+
+LEFT_OUT, REPORT = "left_out.csv", "report.html"
+#: A smaller site's figures would be those of single patients.
+MIN_SITE_SIZE = 5
+_NOT_TAKEN = (
+    "heatmaps",
+    "heatmap_class",
+    "survival_at",
+    "split_column",
+    "covariate",
+    "shard",
+    "workers",
+)
+
+
+@opens_packs
+@takes_options(PredictOptions, Reading, LabelOptions, BatchOptions, but=_NOT_TAKEN)
+def evaluate(
+    run: StrPath,
+    inputs: Paths,
+    out: StrPath,
+    *,
+    one_slide_per_patient: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Score a run or a packed model on anything upstream of it, and return the metrics.
+
+    In `out`, `metrics.json` names no slide or patient, and can be sent back. The other files do.
+    """
+    file, out, asked = (
+        read_model(as_path(run)),
+        as_path(out),
+        with_options(PredictOptions(), options),
+    )
+    if file.metadata.model == MOVL:
+        raise Refused(f"{run} is a MoVL model, and `evaluate` scores slide models. Use `predict`.")
+    _check_folder(out)
+    max_failed = with_options(BatchOptions(), options).max_failed
+    level = TaskOptions(level=asked.level).level or file.metadata.level
+    table_options = _table_options(file, asked.labels, with_options(LabelOptions(), options))
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with new_data(as_paths(inputs), options, beside=out.parent) as new:
+        collection = replay(file, new)
+        cohort, entries = label_slides([(collection, asked.labels)], table_options)
+        if not entries:
+            raise Refused("The input has no usable slide with an outcome. Give --labels TABLE.")
+        cohort.log("evaluate")
+        cohort = require_patients(cohort, Protocol(one_slide_per_patient=one_slide_per_patient))
+        _refuse_seen(file, cohort, entries)
+        samples = _samples(file, cohort, entries, level)
+        results = _score(file, samples, new.device)
+        broken = [
+            entry.record.slide_id
+            for entry in collection.entries
+            if entry.record.status == "failed" and entry.origin.is_relative_to(new.scratch)
+        ]
+
+    left_out = samples.slides.left_out
+    summary = {
+        "format": tag("metrics"),
+        "evaluation": FROZEN_MODEL,
+        "model": file.hash,
+        "n_slides": len(samples.entries),
+        "n_patients": samples.slides.summary.n_patients,
+        **_without_small_sites(results.metrics(pooled=True, seed=0)),
+        "n_left_out": {cause: len(ids) for cause, ids in left_out.items()},
+        "ok": len(broken) <= max_failed,
+        **({"packs": packs} if (packs := senders(entries)) else {}),
+    }
+    with sole_owner(out):
+        _check_folder(out)
+        (out / METRICS).unlink(missing_ok=True)  # written last, so it never describes other rows
+        rows = [(name, cause) for cause, ids in left_out.items() for name in ids]
+        write_csv(pl.DataFrame(rows, {"id": str, "cause": str}, orient="row"), out / LEFT_OUT)
+        write_csv(results.table(), out / PREDICTIONS)
+        write_json(out / METRICS, summary)
+        write_report(out, out / REPORT)
+    metrics = read_metrics(out)
+    for line in describe(metrics):
+        log.info(f"evaluate: {line}")
+    log_unfamiliar(results.unfamiliar, samples.cohort.ids)
+    log.info(f"evaluate: {out / METRICS} names nobody, and can be sent back. The other files stay.")
+    return metrics
+
+
+def _check_folder(out: Path) -> None:
+    """An earlier evaluation is replaced, also one that was killed."""
+    names = (METRICS, PREDICTIONS, LEFT_OUT, REPORT)
+    taken = [name for name in names if (out / name).exists()]
+    is_ours = is_evaluation(out) or (LEFT_OUT in taken and METRICS not in taken)
+    if out.is_file() or (taken and not is_ours):
+        raise Refused(f"{out} is taken, and not by an earlier evaluation. Choose another --out.")
+
+
+def _table_options(file: ModelFile, table: TableSource | None, given: LabelOptions) -> LabelOptions:
+    """The model's own columns are read where none are named. A status column is never guessed."""
+    targets = file.metadata.all_targets
+    options = replace(given, covariate=[covariate.name for covariate in file.metadata.covariates])
+    needs_follow_up = len(Targets.of(file.metadata).tasks[0].truth) > 1
+    if given.label_columns if needs_follow_up else given.follow_up:
+        raise Refused(
+            f"The model's task is {targets[0].task}, which has no such columns. Leave them out."
+        )
+    if table is None:
+        return options
+    if needs_follow_up and not given.follow_up:
+        raise Refused(
+            "A survival model needs --time-column, and one of --event-column (1 is an event) and "
+            "--censored-column (1 is censored)."
+        )
+    if not needs_follow_up and not given.label_columns:
+        names = [target.name for target in targets if target.name]
+        if len(names) > 1 or (
+            names and column_key(names[0]) in read_cells(table, given, *names).headers
+        ):
+            options = replace(options, label_column=names)
+    LabelTable.read(table, options)  # a faulty table is refused before hours of embedding
+    return options
+
+
+def _refuse_seen(file: ModelFile, cohort: Cohort, entries: Sequence[SlideEntry]) -> None:
+    models = [file, file.as_guide()]
+    fingerprints = [entry.fingerprint for entry in entries]
+    seen = np.any([saw_slides(model, fingerprints) for model in models], axis=0)
+    for at, (row, entry) in enumerate(zip(cohort.rows, entries, strict=True)):
+        patient = str(row.patient)
+        # Two hospitals may both have a patient 17, but a barcode is the same everywhere.
+        comparable = tcga_patient(patient) or not is_new_hospital(file, row.site)
+        by_id = comparable and any(saw_patient(m, patient, entry.pack_site) for m in models)
+        seen[at] |= bool(by_id) or ENCODER_SAW in entry.record.details
+    if patients := sorted({str(cohort.rows[at].patient) for at in np.flatnonzero(seen)}):
+        raise Refused(
+            f"The model was trained on {len(patients)} of these patients ({listed(patients)}), so "
+            "they cannot test it. Take them out of the label table. If they are other people with "
+            "the same ids, add a `hospital` column, or evaluate the packed model."
+        )
+
+
+def _samples(
+    file: ModelFile, cohort: Cohort, entries: Sequence[SlideEntry], level: Level
+) -> Samples:
+    targets, covariates = Targets.of(file.metadata), file.metadata.covariates
+    columns = _columns(targets, values_of(cohort, entries))
+    samples = Samples.read(cohort, entries, targets.tasks, columns, covariates, level)
+    check_coded_alike(covariates, samples.covariates[:0], samples.covariates)
+    samples.log("evaluate", targets.tasks, covariates)
+    for task, _, _, own in targets.each(samples.targets):
+        if problem := task.unscorable(own):
+            raise Refused(f"The cohort ({listed(samples.cohort.ids, 3)}) has {problem}")
+    return samples
+
+
+def _columns(targets: Targets, values: Values) -> Sequence[str | None]:
+    """A sole column serves a sole target under any name. Otherwise the names must agree."""
+    found = targets.tasks[0].columns_in(values)
+    if len(found) == len(targets.tasks) == 1:
+        return found
+    names = [task.title for task in targets.tasks]
+    if absent := [
+        n for n in names if column_key(n) not in map(column_key, values.columns("label"))
+    ]:
+        raise Refused(
+            f"The model predicts {listed(names, 20)}, and no label column is named {absent[0]}. "
+            "Give each column its target's name."
+        )
+    return names
+
+
+def _score(file: ModelFile, samples: Samples, device: str) -> Results:
+    from toolkit.batch.devices import choose_device, torch_flags, torch_threads
+    from toolkit.models.mil.batch import Instances
+    from toolkit.models.mil.slide_model import SlideModel
+
+    def load(slides: Sequence[int]) -> Instances:
+        return Instances.joined(
+            [Instances.from_tensors(samples.entries[at].tensors()) for at in slides]
+        )
+
+    model, members = (
+        SlideModel.load(file).to(choose_device(device)),
+        [m.tolist() for m in samples.members],
+    )
+    with torch_flags(), torch_threads(1 if file.metadata.recipe.clustering else None):
+        predictions = model.predict(map(load, members), samples.covariates)
+        unfamiliar = [model.unfamiliar(load(slides)) for slides in members]
+    if len(broken := np.flatnonzero(~np.isfinite(predictions).all(axis=1))):
+        raise Refused(f"{samples.cohort.ids[broken[0]]} has non-finite features. Make it again.")
+    return Results.of(model.targets, samples, np.arange(len(members)), predictions, unfamiliar)
+
+
+def _without_small_sites(metrics: dict[str, Any]) -> dict[str, Any]:
+    for entry in entries_of(metrics):
+        if "sites" in entry:
+            entry["sites"] = {
+                n: own for n, own in entry["sites"].items() if own["n"] >= MIN_SITE_SIZE
+            }
+    return metrics
