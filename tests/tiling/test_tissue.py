@@ -104,3 +104,20 @@ def test_a_biopsy_in_a_pen_colour_stays_and_the_pen_goes(colour):
     biopsy[stroke] = (colour + grain).clip(0, 255)[stroke]
     assert not find_tissue(pen, 16).tissue.any()
     assert find_tissue(biopsy, 16).tissue[stroke].mean() > 0.95
+
+
+def test_the_shadow_along_a_side_goes_and_grey_tissue_stays():
+    pixels, rng = glass().astype(float), np.random.default_rng(1)
+    pixels[:30] *= np.linspace(0.5, 0.9, 30)[:, None, None] + rng.normal(0, 0.03, (30, 600, 1))
+    pixels[300:, 100:400] *= rng.normal(0.8, 0.03, (300, 300, 1))
+    mask = find_tissue(pixels.astype(np.uint8), 16).tissue
+    assert not mask[:280].any()
+    assert mask[302:, 102:398].all()
+
+
+def test_a_smooth_pale_section_does_not_pass_for_uneven_glass():
+    pixels = np.full((600, 600, 3), 240, np.uint8)
+    cv2.circle(pixels, (300, 300), 220, (234, 234, 236), -1)
+    mask = find_tissue(pixels, 16).tissue
+    assert mask[200:400, 200:400].all()
+    assert not mask[:60].any()

@@ -38,12 +38,15 @@ def by_concern(records: Sequence[Record]) -> list[tuple[Record, str]]:
     """Failed and empty slides, those with most left out, then outliers. Each with its remark."""
     usable = [record for record in records if record.status == "ok"]
     remarks = {record.slide_id: [record.message] * bool(record.message) for record in records}
-    left_out = {r.slide_id: float(r.details.get("left_out_share", 0)) for r in records}
-    much_left_out = {name: share for name, share in left_out.items() if share >= MUCH_LEFT_OUT}
-    for slide_id, share in much_left_out.items():
-        remarks[slide_id].append(
-            f"{share:.0%} of what is not glass was left out: pen, dirt or tissue."
-        )
+    much_left_out = {}
+    for record in records:
+        if (share := float(record.details.get("left_out_share", 0))) >= MUCH_LEFT_OUT:
+            much_left_out[record.slide_id] = share
+            area = float(record.details.get("left_out_mm2", 0))
+            remarks[record.slide_id].append(
+                f"{share:.0%} of what is not glass ({area:,.3g} mm²) "
+                "was left out: pen, dirt or tissue."
+            )
     measures = {
         "tile count": {r.slide_id: float(r.n_tiles) for r in usable},
         "scale": {r.slide_id: float(mpp) for r in usable if (mpp := r.details.get("slide_mpp"))},

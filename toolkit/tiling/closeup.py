@@ -1,19 +1,21 @@
 """A few looks at higher power, where the overview cannot tell tissue from a shadow or a smear."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import cv2
 import numpy as np
 
 from formats.tensors import Array
 from toolkit.slides.slide import Box, DamagedRegion, Slide
+from toolkit.tiling.masks import mask_of
 from toolkit.tiling.overview import Overview
 from toolkit.tiling.texture import texture
 
 MPP, SIDE_UM = 2.0, 128  # enough to show nuclei, and the wall of a fat cell
 COARSEST_MPP = 2.5
-LOOKS = 3
-# Of `cellular_detail`. Glass stays under 0.6, the faintest fat reaches 0.85, and a pen mark 1.2.
+LOOKS, MOST_REGIONS = 3, 6
+# Of `cellular_detail`, which is at most 4. The glass of one Aperio scan gave 0.2 to 0.6.
 CELLULAR, CROWDED = 0.75, 2.5
 
 
@@ -27,13 +29,32 @@ class CloseUp:
     def available(self) -> bool:
         return self.mpp <= COARSEST_MPP
 
-    def shows_cells(self, region: Array, least: float = CELLULAR) -> bool:
-        """Whether most looks into a region do. The mask spans the overview, at any size."""
-        depth = cv2.distanceTransform(np.pad(region, 1), cv2.DIST_L1, 3, dstType=cv2.CV_8U)
-        inner = np.argwhere(depth[1:-1, 1:-1] >= depth.max() / 2)
+    def regions_with_cells(self, mask: Array, least: float = CELLULAR, votes: int = 2) -> Array:
+        """The connected regions of a mask that show cells. Only the largest are looked at.
+
+        If most of those show cells, the rest are taken to be alike, as a microarray's cores are.
+        """
+        if not mask.any():
+            return mask
+        _, labels, stats, _ = cv2.connectedComponentsWithStats(mask)
+        by_size = 1 + np.argsort(-stats[1:, cv2.CC_STAT_AREA], kind="stable")
+        seen, unseen = by_size[:MOST_REGIONS], by_size[MOST_REGIONS:]
+        kept = np.zeros(len(stats), bool)
+        kept[seen] = [self.shows_cells(mask_of(labels == each), least, votes) for each in seen]
+        kept[unseen] = 2 * kept.sum() > len(seen)
+        return np.asarray(mask_of(kept)[cast(Array, labels)])
+
+    def shows_cells(self, region: Array, least: float = CELLULAR, votes: int = 2) -> bool:
+        """Whether `votes` of the looks into a region do. The mask spans the overview."""
+        if not region.any():
+            return False
+        left, top, width, height = cv2.boundingRect(region)
+        part = np.pad(region[top : top + height, left : left + width], 1)
+        depth = cv2.distanceTransform(part, cv2.DIST_L1, 3, dstType=cv2.CV_8U)
+        inner = np.argwhere(depth[1:-1, 1:-1] >= depth.max() / 2) + np.array([top, left])
         places = inner[(2 * np.arange(LOOKS) + 1) * len(inner) // (2 * LOOKS)]
-        votes = [self._detail(*((place + 0.5) / region.shape)) > least for place in places]
-        return 2 * sum(votes) > LOOKS
+        details = [self._detail(*((place + 0.5) / region.shape)) for place in places]
+        return sum(detail > least for detail in details) >= votes
 
     def _detail(self, down: float, across: float) -> float:
         level = self.slide.level_for(max(1.1 * MPP / self.mpp, 1))

@@ -7,6 +7,7 @@ from formats.tensors import Array
 from toolkit.tiling.masks import mask_of
 
 WIDEST_UM, SMOOTHING_UM, SHORTEST_UM = 200, 400, 2500
+WIDEST_SHADOW_UM = 1000
 CONTRAST, BRIGHT = 8, 190  # of 255, after the glass is made white
 
 
@@ -38,3 +39,18 @@ def find_coverslip_edges(balanced: Array, stained: Array, mpp: float) -> Array:
         rows[is_inner & is_short] = 0
         edges |= lines
     return edges
+
+
+def find_side_shadows(balanced: Array, stained: Array, mpp: float) -> Array:
+    """Where a scan runs past the glass: a grey band along a side, fading within a millimetre."""
+    shadows = np.zeros_like(stained)
+    depth, shortest = round(WIDEST_SHADOW_UM / mpp), round(SHORTEST_UM / mpp)
+    if not 1 < depth < min(stained.shape) / 4:
+        return shadows
+    for turns in range(4):
+        strip, tints, found = (np.rot90(a, turns)[:depth] for a in (balanced, stained, shadows))
+        grey = strip[..., 1].astype(np.int16)
+        band = mask_of((grey[-1] - grey > 3 * CONTRAST) & (grey[-1] > BRIGHT)) & ~tints
+        band = np.minimum.accumulate(band, axis=0)  # unbroken from the side inwards
+        found |= band & mask_of(cv2.blur(band, (shortest, 1)) > 0.5 * 255)
+    return shadows

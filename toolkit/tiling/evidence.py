@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from formats.tensors import Array
-from toolkit.tiling.coverslip import find_coverslip_edges
+from toolkit.tiling.coverslip import find_coverslip_edges, find_side_shadows
 from toolkit.tiling.glass import Glass, find_glass
 from toolkit.tiling.ink import find_ink
 from toolkit.tiling.masks import grown, mask_of
@@ -64,6 +64,7 @@ def measure(pixels: Array, mpp: float) -> Evidence:
     # A stain absorbs some colours more than others. A shadow dims them all, with a slight cast.
     stained = mask_of((chroma > STAINED) & (chroma > density // 6))
     edges = find_coverslip_edges(balanced, stained, mpp)
+    by_edge = grown(edges, 2 * EDGE_MARGIN_UM / mpp) if edges.any() else edges
     least = glass.noise + TEXTURED * (CAP - glass.noise)
     return Evidence(
         mpp,
@@ -77,7 +78,7 @@ def measure(pixels: Array, mpp: float) -> Evidence:
         textured=mask_of(roughness > least),
         coarse=mask_of(roughness > (least + CAP) / 2 - 1),
         ink=find_ink(balanced, grain, stained, mpp),
-        by_coverslip_edge=grown(edges, 2 * EDGE_MARGIN_UM / mpp) if edges.any() else edges,
+        by_coverslip_edge=by_edge | grown(find_side_shadows(balanced, stained, mpp), WINDOW + 2),
     )
 
 

@@ -11,6 +11,7 @@ from toolkit.tiling.texture import texture
 
 FLAT, NOISY = 2.0, 4.0  # the most texture that noise gives glass on good and on poor scans
 MOTTLED = 1.0
+MARGIN = 0.1  # of the picture's sides
 DARKEST, MOST_CAST = 100, 40  # of 255: beyond these it is stain, whatever the white balance
 NEUTRAL, PEAK_WIDTH = 3, 7  # grey levels
 _WINDOW, _SAMPLES = 5, 20_000
@@ -47,18 +48,32 @@ def find_glass(picture: Array, roughness: Array) -> Glass:
         chosen = places[_brightest_peak(grey.ravel()[places], flat.ravel()[places])]
         if not len(chosen) or _is_mottled(grey, flat, if_too_small=limit == NOISY):
             continue
+        chosen = _outermost_if_purer(grey, chosen)
         colour = np.median(picture.reshape(-1, 3)[chosen], axis=0)
         if np.ptp(colour) <= MOST_CAST and not _white_is_glass(white, scanned, flat, colour):
             noise = float(np.sort(roughness.ravel()[chosen])[len(chosen) // 4])
-            brightness, tenth = np.sort(grey.ravel()[chosen]), len(chosen) // 10
-            unevenness = float(brightness[-1 - tenth] - brightness[tenth])
             if limit == FLAT or noise <= NOISY + 1:
-                return Glass(colour, white, noise, unevenness)
+                return Glass(colour, white, noise, _range(grey.ravel()[chosen]))
     if white.any():
         return Glass(np.full(3, 255.0), np.zeros_like(white))
     # With no glass in sight, the gaps in the tissue come closest to it.
     gaps = np.percentile(picture.reshape(-1, 3)[places], 99.5, axis=0)
     return Glass(np.maximum(gaps, 200), white, in_sight=False)
+
+
+def _range(brightness: Array) -> float:
+    return float(np.ptp(np.percentile(brightness, [10, 90], method="nearest")))
+
+
+def _outermost_if_purer(grey: Array, places: Array) -> Array:
+    """A smooth, very pale section hides in the peak of the glass, but seldom lies at the margin."""
+    position = np.divide(np.unravel_index(places, grey.shape), np.array(grey.shape)[:, None])
+    outer = places[np.abs(position - 0.5).max(axis=0) > 0.5 - MARGIN]
+    if len(outer) < len(places) * MARGIN + 1:
+        return places
+    everywhere, at_margin = grey.ravel()[places], grey.ravel()[outer]
+    is_purer = at_margin.mean() > everywhere.mean() and _range(at_margin) < _range(everywhere)
+    return outer if is_purer else places
 
 
 def _white_is_glass(white: Array, scanned: Array, flat: Array, flat_colour: Array) -> bool:

@@ -7,6 +7,7 @@ from formats.tensors import Array
 from toolkit.tiling.masks import (
     closed,
     grown,
+    opened,
     parts_where,
     shrunk,
     wider_than,
@@ -61,6 +62,10 @@ def find_ink(picture: Array, grain: Array, stained: Array, mpp: float) -> Array:
         clear = cv2.inRange(picture, (240,) * 3, (255,) * 3)
         on_glass = grown(clear, 7) / np.float32(255) - 0.5
         ink = inked | parts_where(ink, on_glass * (shrunk(ink, 3) == 0), 0)
+        # A stroke fades and breaks up where the pen is lifted.
+        pale = colour((70, 190), 12)
+        pale &= ~opened(pale, BLOT_UM / mpp)
+        ink |= pale & parts_where(grown(ink | pale, 2 * HALO_UM / mpp), ink, 255 * 0.25)
     ink |= blue
 
     # A pen that ran dry is as pale as a stain, so look for that only where a pen surely was.

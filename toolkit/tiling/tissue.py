@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 
 from formats.tensors import Array
-from toolkit.tiling.closeup import CROWDED, CloseUp
+from toolkit.tiling.closeup import CELLULAR, CROWDED, LOOKS, CloseUp
 from toolkit.tiling.evidence import WINDOW, Evidence, darkest_and_brightest, measure
 from toolkit.tiling.masks import (
     closed,
@@ -27,7 +27,6 @@ from toolkit.tiling.masks import (
 
 UNSCANNED = 3  # no scanned pixel is this dark in every channel
 CLOSING_UM, SPECK_UM, HOLE_UM, LINE_UM, PEN_MARGIN_UM = 150, 120, 600, 450, 800  # diameters
-MOST_CLOSE_UPS = 6  # regions
 
 
 @dataclass(frozen=True)
@@ -55,30 +54,67 @@ def find_tissue(pixels: Array, mpp: float, close_up: CloseUp | None = None) -> D
         pixels = cv2.max(pixels, cv2.merge([unscanned] * 3))
     seen = measure(pixels, mpp)
     close_up = close_up if close_up and close_up.available else None
-    # Some stains have a pen's colour. Before most of a slide goes as ink, look at it.
-    mostly_ink = np.count_nonzero(seen.ink) > np.count_nonzero(seen.dense & ~seen.ink)
-    if close_up and mostly_ink and close_up.shows_cells(seen.ink, CROWDED):
-        seen = replace(seen, ink=np.zeros_like(seen.ink))
-    tissue, doubtful = _structured(seen)
-    if not seen.glass.in_sight:
-        tissue |= seen.dense | seen.textured
-    pools, shadows = _smooth(seen, tissue)
-    tissue |= pools
-    differing = seen.stained | seen.dark | doubtful & seen.textured | shadows & seen.tinted
-    if close_up:
-        tissue |= _confirmed(seen, tissue, doubtful | shadows & ~seen.by_coverslip_edge, close_up)
+    if close_up and seen.ink.any():
+        seen = replace(seen, ink=seen.ink & ~_stained_like_ink(seen, close_up))
+    tissue, differing = _decide(seen, close_up)
 
+    tissue |= grown(tissue, 3) & seen.dense  # the corners that openings rounded off
     tissue = closed(tissue, seen.pixels(CLOSING_UM)) & ~seen.ink
     tissue = filled(tissue, seen.pixels(HOLE_UM) ** 2)
     left_out = int(np.count_nonzero(differing & ~tissue))
     share = left_out / max(left_out + cv2.countNonZero(tissue), 1)
-    # A pixel of the rim that is less than half as dense as its neighbour is mostly glass.
-    paler = mask_of((seen.density < grown(seen.density, 3) // 2) & (grown(seen.dark, 3) > 0))
+    # A pixel of the rim that is not a quarter as dense as its neighbour is nearly all glass.
+    paler = mask_of((seen.density < grown(seen.density, 3) // 4) & (grown(seen.dark, 3) > 0))
     tissue &= shrunk(tissue, 3) | ~paler
     tissue = cv2.resize(tissue, pixels.shape[1::-1], interpolation=cv2.INTER_LINEAR)
-    return Detection(
-        cv2.subtract(tissue, unscanned) > 127, left_out * (seen.mpp / 1000) ** 2, share
-    )
+    left_out_mm2 = left_out * (seen.mpp / 1000) ** 2
+    return Detection(cv2.subtract(tissue, unscanned) > 127, left_out_mm2, share)
+
+
+def _decide(seen: Evidence, close_up: CloseUp | None) -> tuple[Array, Array]:
+    """The tissue, from the surest to the faintest, and all that differs from glass."""
+    tissue, doubtful = _structured(seen)
+    if not seen.glass.in_sight:
+        tissue |= seen.dense | seen.textured
+    tissue |= parts_where(doubtful, grown(tissue, WINDOW + 2), 0)  # fat and lung fade gradually
+    if close_up:
+        tissue |= close_up.regions_with_cells(doubtful & ~tissue)
+    pools, shadows = _smooth(seen, tissue)
+    tissue |= pools
+    enclosed = shadows & ~parts_where(shadows, _scan_edge(seen), 0)
+    # Too pale and narrow for any rule above: a thin biopsy or a fragment, or else lint.
+    rest = _unexplained(seen, tissue | shadows) & ~seen.by_coverslip_edge
+    slivers = without_specks(opened(rest, 3), seen.pixels(SPECK_UM) ** 2)
+    if close_up:
+        tissue |= close_up.regions_with_cells(shadows & ~seen.by_coverslip_edge)
+        tissue |= close_up.regions_with_cells(slivers)
+        # An even sheet of cells that fills the picture can be taken for its glass.
+        scanned = ~seen.glass.filling & ~seen.ink
+        glass = scanned & ~(tissue | doubtful | shadows | slivers)
+        if (seen.glass.is_doubtful or not tissue.any()) and close_up.shows_cells(glass):
+            tissue |= scanned
+    elif np.count_nonzero(enclosed) > 2 * np.count_nonzero(tissue):
+        tissue |= enclosed  # there is no way to check, and little else on the slide
+    differing = seen.stained | seen.dark | doubtful & seen.textured | shadows & seen.tinted
+    return tissue, differing | slivers | enclosed
+
+
+def _stained_like_ink(seen: Evidence, close_up: CloseUp) -> Array:
+    """Some stains have a pen's colour. Ink on glass shows no cells, and ink on tissue dims them."""
+    count, labels = cv2.connectedComponents(surroundings := grown(seen.ink, 5))
+    ring = surroundings & ~seen.ink
+
+    def area_and_absorbance(mask: Array) -> tuple[Array, Array]:
+        owners, density = labels[mask > 0], seen.density[mask > 0]
+        area = np.bincount(owners, minlength=count)
+        return area, np.bincount(owners, -np.log1p(density / -256), count) / np.maximum(area, 1)
+
+    border, _ = area_and_absorbance(ring)
+    beside, theirs = area_and_absorbance(ring & seen.dense)
+    _, own = area_and_absorbance(seen.ink & seen.dense)
+    on_tissue = mask_of((beside > border / 4) & (own > 1.5 * theirs))[cast(Array, labels)]
+    plain = close_up.regions_with_cells(seen.ink & ~on_tissue, 2 * CELLULAR)
+    return np.asarray(plain | close_up.regions_with_cells(seen.ink & on_tissue, CROWDED, LOOKS))
 
 
 def _structured(seen: Evidence) -> tuple[Array, Array]:
@@ -98,7 +134,9 @@ def _structured(seen: Evidence) -> tuple[Array, Array]:
     sure |= parts_where(clear_of_edges, seen.coarse, 255 / 2)
     sure = filled(sure, seen.pixels(HOLE_UM) ** 2)
     # The window of the texture reaches onto the glass, so at the rim each pixel's density decides.
-    trimmed = shrunk(sure, WINDOW + 1) | sure & seen.dense
+    # So it does between dark tissue and the picture's edge, where the window hides any glass.
+    off_the_edge = shrunk(np.pad(sure, 1), WINDOW + 1)[1:-1, 1:-1] | ~grown(seen.dark, WINDOW + 1)
+    trimmed = shrunk(sure, WINDOW + 1) & off_the_edge | sure & seen.dense
     hinted = opened(seen.faint & ~by_pen & ~by_edge & ~sure, seen.pixels(LINE_UM))
     return plain | trimmed, hinted | clear_of_edges & ~sure
 
@@ -109,14 +147,11 @@ def _smooth(seen: Evidence, tissue: Array) -> tuple[Array, Array]:
     Mucin and colloid show two of three signs: a tint, tissue next to them, and a border of their
     own, where uneven light and air under a coverslip run on to the edge of the scan.
     """
-    rest = closed(seen.dense | seen.tinted, 3) & ~tissue & ~seen.ink
-    smooth = opened(rest, seen.pixels(LINE_UM) / 2)
+    smooth = opened(_unexplained(seen, tissue), seen.pixels(LINE_UM) / 2)
     if not smooth.any():
         return smooth, smooth
     count, labels = cv2.connectedComponents(smooth)
     rim = smooth & ~shrunk(smooth, 3)
-    outside = np.pad(seen.glass.filling, 1, constant_values=255)
-    edge = grown(outside, 7)[1:-1, 1:-1]
 
     def area(mask: Array) -> Array:
         return np.bincount(labels[mask > 0], minlength=count)
@@ -124,22 +159,15 @@ def _smooth(seen: Evidence, tissue: Array) -> tuple[Array, Array]:
     signs = [
         area(smooth & seen.tinted) > area(smooth) / 2,
         area(rim & grown(tissue, 5)) > area(rim) / 4,
-        area(smooth & edge) == 0,
+        area(smooth & _scan_edge(seen)) == 0,
     ]
     pools = mask_of(np.sum(signs, axis=0) >= 2)[cast(Array, labels)] & smooth
     return pools, smooth & ~pools
 
 
-def _confirmed(seen: Evidence, tissue: Array, doubtful: Array, close_up: CloseUp) -> Array:
-    """The doubtful regions that show cells at higher power."""
-    if seen.glass.is_doubtful or not tissue.any():
-        scanned = ~seen.glass.filling & ~seen.ink
-        supposed_glass = scanned & ~tissue & ~doubtful
-        if supposed_glass.any() and close_up.shows_cells(supposed_glass):
-            return np.asarray(scanned)
-    _, labels, stats, _ = cv2.connectedComponentsWithStats(doubtful)
-    confirmed = np.zeros_like(doubtful)
-    for number in 1 + np.argsort(-stats[1:, cv2.CC_STAT_AREA], kind="stable")[:MOST_CLOSE_UPS]:
-        if close_up.shows_cells(region := mask_of(labels == number)):
-            confirmed |= region
-    return confirmed
+def _unexplained(seen: Evidence, explained: Array) -> Array:
+    return np.asarray(closed(seen.dense | seen.tinted, 3) & ~explained & ~seen.ink)
+
+
+def _scan_edge(seen: Evidence) -> Array:
+    return grown(np.pad(seen.glass.filling, 1, constant_values=255), 7)[1:-1, 1:-1]
