@@ -1,7 +1,8 @@
 """Tissue detection against model-labelled regions, beside release 1, Otsu's method and LazySlide.
 
-Usage: python -m benchmarks.tissue development|held-out [toolkit] [release-1] [otsu] [lazyslide]
+Usage: python -m benchmarks.tissue development|held-out [DETECTOR...]
        python -m benchmarks.tissue tune
+The detectors are toolkit, release-1, otsu, lazyslide and lazyslide-default.
 RELEASE_1 names a checkout of release 1, and LAZYSLIDE_PYTHON a Python that has LazySlide.
 `tune` compares the peers' settings on the development part.
 """
@@ -36,7 +37,12 @@ CANDIDATES = {
         {"method": "entropy", "min_tissue_area": 1e-5},
     ],
 }
-CHOSEN = {"release-1": {}, "otsu": CANDIDATES["otsu"][3], "lazyslide": CANDIDATES["lazyslide"][3]}
+PEERS = {  # each one's function in tissue_peers.py, and its settings
+    "release-1": ("release_1", {}),
+    "otsu": ("otsu", CANDIDATES["otsu"][3]),
+    "lazyslide": ("lazyslide", CANDIDATES["lazyslide"][3]),
+    "lazyslide-default": ("lazyslide", {}),
+}
 TUNING_VARIATIONS = ("original", "pale0.25", "warm")
 
 
@@ -78,11 +84,12 @@ def masks(detector: str, folder: Path, options: dict | None = None):
     if detector == "toolkit":
         return ((path.stem, ours(path)) for path in paths)
     (out := fresh(f"{folder.name}-{detector}")).mkdir()
-    python = os.environ["LAZYSLIDE_PYTHON"] if detector == "lazyslide" else sys.executable
+    peer, chosen = PEERS[detector]
+    python = os.environ["LAZYSLIDE_PYTHON"] if peer == "lazyslide" else sys.executable
     checkout = os.environ["RELEASE_1"] if detector == "release-1" else ""
-    options = CHOSEN[detector] if options is None else options
+    options = chosen if options is None else options
     script = Path(__file__).with_name("tissue_peers.py")
-    command = [python, script, detector.replace("-", "_"), json.dumps(options), folder, out]
+    command = [python, script, peer, json.dumps(options), folder, out]
     subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": checkout})
     return ((p.stem, cv2.imread(out / f"{p.stem}.png", cv2.IMREAD_GRAYSCALE)) for p in paths)
 
@@ -104,12 +111,17 @@ def kept_shares(folder: Path, found) -> dict[str, dict[str, float]]:
 
 
 def table(columns: dict[str, dict[str, dict[str, float]]]) -> None:
-    """Each slide counts once, so that large pictures do not hide small ones."""
+    """Each slide counts once. In brackets: the real pictures alone, unaltered."""
+
+    def cell(shares: dict[str, float], summary) -> str:
+        real = [v for name, v in shares.items() if name.endswith("@original") and "+" not in name]
+        return summary(list(shares.values())) + (f" ({summary(real)})" if real else "")
+
     print("| Kind | Slides |", " | ".join(columns), "|")
     for kind in KINDS:
-        shares = [list(column[kind].values()) for column in columns.values()]
-        means = " | ".join(f"{np.mean(values):.1f}" for values in shares)
-        print(f"| {kind} | {len(shares[0])} | {means} |", flush=True)
+        found = [column[kind] for column in columns.values()]
+        means = " | ".join(cell(shares, lambda v: f"{np.mean(v):.1f}") for shares in found)
+        print(f"| {kind} | {cell(found[0], lambda v: str(len(v)))} | {means} |", flush=True)
 
 
 def tune() -> None:
@@ -133,5 +145,5 @@ if __name__ == "__main__":
         tune()
     else:
         built = slides(sys.argv[1])
-        detectors = sys.argv[2:] or ["toolkit", *CHOSEN]
+        detectors = sys.argv[2:] or ["toolkit", *PEERS]
         table({name: kept_shares(built, masks(name, built)) for name in detectors})
