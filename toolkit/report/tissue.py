@@ -11,7 +11,7 @@ from formats.dataset import OVERLAY, Dataset, is_dataset
 from formats.errors import SlideError
 from formats.records import Record
 from toolkit.batch.isolation import Workers
-from toolkit.slides.discover import discover
+from toolkit.slides.discover import SlideFiles, discover
 from toolkit.slides.readers.choose import open_slide
 from toolkit.slides.slide import Box
 
@@ -26,7 +26,7 @@ class Tissue:
     def __init__(self, sources: Sequence[Path]) -> None:
         self._datasets = [Dataset(path) for path in sources if is_dataset(path)]
         slides = discover([path for path in sources if not is_dataset(path)])
-        self._slides = {slide.slide_id: slide.files[0] for slide in slides}
+        self._slides = {slide.slide_id: slide for slide in slides}
 
     def _twins(self, record: Record) -> list[tuple[Dataset, Record]]:
         return [
@@ -59,15 +59,18 @@ class Tissue:
                         for image, (x, y) in zip(part.images, part.coords.tolist(), strict=True)
                         if (x, y) in corners
                     }
-            if path := self._slides.get(record.slide_id):
-                return workers.call(_cut, path, record.details.get("width"), corners, extent)
+            if slide := self._slides.get(record.slide_id):
+                return workers.call(_cut, slide, record.details.get("width"), corners, extent)
         except SlideError as error:
             log.warning(f"{record.slide_id} is shown without its tiles: {error}")
         return {}
 
 
-def _cut(path: Path, width: object, corners: set[Corner], extent: int) -> dict[Corner, Image.Image]:
-    slide = open_slide(path)
+def _cut(
+    source: SlideFiles, width: object, corners: set[Corner], extent: int
+) -> dict[Corner, Image.Image]:
+    path = source.files[0]
+    slide = open_slide(path, scene=source.scene, files=source.files)
     if width not in (None, slide.width):
         raise SlideError(f"{path} has another size than the slide that the bag was made from.")
     level = slide.level_for(max(extent / 128, 1))

@@ -101,7 +101,7 @@ def _geojson_polygons(node: Any) -> Iterator[Polygon]:
 
 
 def _from_xml(path: Path) -> Iterator[_Drawn]:
-    root = ElementTree.parse(path).getroot()
+    root = ElementTree.fromstring(path.read_bytes())
     if root.tag == "ASAP_Annotations":
         yield from _cut_out([_asap(each) for each in root.iterfind("Annotations/Annotation")])
     elif root.tag == "Annotations":
