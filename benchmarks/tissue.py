@@ -1,10 +1,10 @@
 """Tissue detection against model-labelled regions, beside release 1, Otsu's method and LazySlide.
 
 Usage: python -m benchmarks.tissue development|held-out [DETECTOR...]
-       python -m benchmarks.tissue tune
+       python -m benchmarks.tissue tune|sample
 The detectors are toolkit, release-1, otsu, lazyslide and lazyslide-default.
 RELEASE_1 names a checkout of release 1, and LAZYSLIDE_PYTHON a Python that has LazySlide.
-`tune` compares the peers' settings on the development part.
+`tune` compares the peers' settings on the development part. `sample` times --max-tiles.
 """
 
 import json
@@ -18,7 +18,8 @@ import cv2
 import numpy as np
 import tifffile
 
-from benchmarks.common import SCRATCH, data_folder, fresh
+from benchmarks.common import SCRATCH, data_folder, fresh, toolkit
+from benchmarks.slides import make_slide
 from benchmarks.tissue_cases import GLASS, KINDS, TISSUE, cases, code
 from toolkit.slides.readers.choose import open_slide
 from toolkit.tiling.overview import Overview, layout
@@ -140,9 +141,18 @@ def tune() -> None:
             print(f"{detector} {options}: tissue {tissue:.1f}, glass {glass:.1f}", flush=True)
 
 
+def time_samples() -> None:
+    for side in (20_000, 50_000, 100_000):
+        slide = make_slide(side, 0.2527)
+        runs = [toolkit("tile", slide, "--out", fresh("tiles"), "--max-tiles", 256) for _ in "123"]
+        print(f"{side:,} pixels a side: {np.median([run.seconds for run in runs]):.2f} s")
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "tune":
         tune()
+    elif sys.argv[1] == "sample":
+        time_samples()
     else:
         built = slides(sys.argv[1])
         detectors = sys.argv[2:] or ["toolkit", *PEERS]
