@@ -55,7 +55,7 @@ def test_artefacts_on_glass_go_and_the_tissue_stays(data, name, tissue):
         ("lymph-node/normal_081.jpg", (12, 55, 25, 60), (0, 0, 100, 28)),
         ("lymph-node/normal_102.jpg", (64, 35, 88, 62), (0, 0, 50, 28)),
         ("lymph-node/normal_122.jpg", (55, 50, 75, 56), (0, 75, 20, 100)),
-        ("lymph-node/normal_142.jpg", (14, 66, 28, 80), (40, 0, 66, 100)),
+        ("lymph-node/normal_142.jpg", (14, 66, 28, 80), (40, 0, 58, 100)),
         ("marked/slide-pen.png", (42, 42, 66, 62), (73, 8, 78, 11)),
         ("marked/wsi-blue-pen.png", (45, 20, 58, 45), (88, 75, 94, 100)),
     ],

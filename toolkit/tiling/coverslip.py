@@ -50,7 +50,8 @@ def find_side_shadows(balanced: Array, stained: Array, mpp: float) -> Array:
     for turns in range(4):
         strip, tints, found = (np.rot90(a, turns)[:depth] for a in (balanced, stained, shadows))
         grey = strip[..., 1].astype(np.int16)
-        band = mask_of((grey[-1] - grey > 3 * CONTRAST) & (grey[-1] > BRIGHT)) & ~tints
+        band: Array = mask_of((grey[-1] - grey > 3 * CONTRAST) & (grey[-1] > BRIGHT))
+        band &= ~tints
         band = np.minimum.accumulate(band, axis=0)  # unbroken from the side inwards
         found |= band & mask_of(cv2.blur(band, (shortest, 1)) > 0.5 * 255)
     return shadows

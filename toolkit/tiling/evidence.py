@@ -1,6 +1,6 @@
 """How each place on an overview differs from the slide's glass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -57,6 +57,11 @@ def measure(pixels: Array, mpp: float) -> Evidence:
     grain = cv2.absdiff(grey, cv2.medianBlur(grey, 3))
     grain = cv2.resize(grain, size, interpolation=cv2.INTER_NEAREST)
     glass = find_glass(picture, roughness)
+    if glass.colour.min() == 255 and max(size) < _FEWEST_PIXELS:
+        # The strip of glass between a small section and the filling may be too thin to be seen.
+        glass = find_glass(fine, cv2.resize(roughness, fine.shape[1::-1]))
+        filling = cv2.resize(glass.filling, size, interpolation=cv2.INTER_NEAREST)
+        glass = replace(glass, filling=filling)
 
     balanced = cv2.transform(picture, np.diag(255 / glass.colour))
     chroma, density = _chroma_and_density(balanced)

@@ -75,4 +75,4 @@ def find_ink(picture: Array, grain: Array, stained: Array, mpp: float) -> Array:
         ink |= (colour((342, 370), 12) & within(red, BLOT_UM / mpp)) | colour((344, 370), 145)
         faded = parts_where(stained, colour((340, 370), 12), 255 * 0.6)
         ink |= faded & ~wider_than(faded, widest)
-    return grown(ink, HALO_UM / mpp) if ink.any() else ink
+    return grown(ink, HALO_UM / mpp + 1) if ink.any() else ink

@@ -27,6 +27,7 @@ from toolkit.tiling.masks import (
 
 UNSCANNED = 3  # no scanned pixel is this dark in every channel
 CLOSING_UM, SPECK_UM, HOLE_UM, LINE_UM, PEN_MARGIN_UM = 150, 120, 600, 450, 800  # diameters
+GLASS_WIDTH_UM, HANDLED_UM = 18_000, 2500  # what a scan of all the glass spans, and its margin
 
 
 @dataclass(frozen=True)
@@ -124,14 +125,15 @@ def _structured(seen: Evidence) -> tuple[Array, Array]:
     by_pen = grown(strokes, seen.pixels(PEN_MARGIN_UM)) | seen.ink
     by_edge = seen.by_coverslip_edge
     solid = opened(seen.dark & seen.coarse & ~by_pen & ~by_edge, seen.pixels(LINE_UM) / 2)
-    plain = without_specks(seen.stained & ~seen.ink, seen.pixels(SPECK_UM) ** 2) | solid
+    plain = without_specks(seen.stained & ~seen.ink, seen.pixels(SPECK_UM) ** 2)
+    plain |= _inland(seen, solid)
     textured = seen.textured & ~by_pen & (~by_edge | seen.tinted)
     # Scratches and hairs have some texture too, but are narrow.
     wide = opened(closed(textured | plain, seen.pixels(CLOSING_UM)), seen.pixels(LINE_UM))
     clear_of_edges = wide & ~parts_where(wide, grown(by_edge, 5), 0)
     # A region is tissue if a fiftieth of it is plainly so, a fifth is tinted, or half is coarse.
     sure = parts_where(wide, np.maximum(plain, (seen.tinted & seen.dense) // 10), 255 / 50)
-    sure |= parts_where(clear_of_edges, seen.coarse, 255 / 2)
+    sure |= _inland(seen, parts_where(clear_of_edges, seen.coarse, 255 / 2))
     sure = filled(sure, seen.pixels(HOLE_UM) ** 2)
     # The window of the texture reaches onto the glass, so at the rim each pixel's density decides.
     # So it does between dark tissue and the picture's edge, where the window hides any glass.
@@ -139,6 +141,16 @@ def _structured(seen: Evidence) -> tuple[Array, Array]:
     trimmed = shrunk(sure, WINDOW + 1) & off_the_edge | sure & seen.dense
     hinted = opened(seen.faint & ~by_pen & ~by_edge & ~sure, seen.pixels(LINE_UM))
     return plain | trimmed, hinted | clear_of_edges & ~sure
+
+
+def _inland(seen: Evidence, mask: Array) -> Array:
+    """Without the parts along the sides of the glass, if in view: chips and dirt gather there."""
+    if min(mask.shape) * seen.mpp < GLASS_WIDTH_UM or not seen.by_coverslip_edge.any():
+        return mask
+    margin = max(round(seen.pixels(HANDLED_UM)), 1)
+    inside = np.zeros_like(mask)
+    inside[margin:-margin, margin:-margin] = 1
+    return parts_where(mask, inside, 0.1)
 
 
 def _smooth(seen: Evidence, tissue: Array) -> tuple[Array, Array]:
