@@ -1,23 +1,33 @@
 """Do time and memory grow faster than the data? All data here is synthetic.
 
-Usage: python -m benchmarks.scale [cohort] [slide] [report]
+Usage: python -m benchmarks.scale [cohort] [packs] [exchange] [slide] [report]
 """
 
 import os
+import subprocess
 import sys
 
+import h5py
 import numpy as np
 from msgspec.structs import replace
 
 from benchmarks.clustering import imported, synthetic_features
 from benchmarks.common import fresh, measure, tiles_in, toolkit
 from benchmarks.slides import slide_with
+from formats.bag import Bag
 from formats.dataset import OVERLAY, Dataset, slide_folder
+from formats.pack import Entry, Index, bag_checksum, write_pack
+from formats.recipe import Clustering, Imported, Recipe
 from formats.writer import DatasetWriter
+
+COUNTS = [int(n) for n in os.environ.get("TOOLKIT_BENCH_SLIDES", "10000,100000").split(",")]
 
 
 def show(name, run):
-    print(f"  {name}: {run.seconds:.1f} s, {run.peak_gb:.2f} GB", flush=True)
+    print(
+        f"  {name}: {run.seconds:.1f} s ({run.cpu_seconds:.0f} s of CPU), {run.peak_gb:.2f} GB",
+        flush=True,
+    )
 
 
 def cohort():
@@ -38,6 +48,63 @@ def cohort():
         training = "train", "protomixer", sent, "--folds", 2, "--epochs", 1
         show("train, 2 folds of 1 epoch", toolkit(*training, "--out", run := fresh("run")))
         show("predict", toolkit("predict", run, sent, "--out", run.with_suffix(".csv")))
+
+
+def synthetic_pack(path, count):
+    def bag(number):
+        rng = np.random.default_rng(number)
+        prototypes = rng.standard_normal((8, 1024), np.float32) + np.float32(number % 2 / 20)
+        return Bag(prototypes, np.sort(rng.integers(5, 2000, 8))[::-1], np.ones(8, np.float32))
+
+    entries, outlines = [], []
+    for n, each in enumerate(map(bag, range(count))):
+        about = {"label": "ab"[n % 2], "case_id": f"patient-{n:020}", "sha256": bag_checksum(each)}
+        entries.append(
+            Entry(slide_id=f"slide-{n:020}", n_tiles=int(each.counts.sum()), rows=8, **about)
+        )
+        outlines.append(Bag(None, each.counts, each.spread))
+    source = Imported(encoder="synthetic", dim=1024, mpp=0.5, size=224, origin="benchmark")
+    index = Index(site="a", recipe=Recipe(imported=source, clustering=Clustering()), slides=entries)
+    write_pack(path, index, outlines, load=lambda entry: bag(int(entry.slide_id[6:])))
+
+
+def packs():
+    for count in COUNTS:
+        print(f"{count:,} slides, with bags of 8 × 1024: {count * 8 * 4096 / 1e9:.2f} GB")
+        work = fresh("packs")
+        first, bags, key, signers = (work / name for name in ("first", "bags", "key", "signers"))
+        synthetic_pack(first, count)
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+        signers.write_text(f"b {key.with_suffix('.pub').read_text()}")
+        show("verify a plain pack", toolkit("verify", first))
+        show("merge it", toolkit("merge", first, "--out", bags))
+        show("verify the dataset", toolkit("verify", bags))
+        show("pack", toolkit("pack", bags, "--site", "b", "--out", work / "plain"))
+        sealing = "--site", "b", "--to", f"{key}.pub", "--sign", key
+        show("pack, sealed", toolkit("pack", bags, *sealing, "--out", work / "sealed"))
+        sealed = work / "sealed", "--identity", key, "--signers", signers
+        show("verify it", toolkit("verify", *sealed))
+        show("merge it", toolkit("merge", *sealed, "--out", work / "merged"))
+        show("merge it again", toolkit("merge", *sealed, "--out", work / "merged"))
+        training = "train", "protomixer", "--folds", 2, "--epochs", 1
+        show("train on it, 2 folds of 1 epoch", toolkit(*training, *sealed, "--out", work / "1"))
+        show("train on the dataset", toolkit(*training, bags, "--out", work / "2"))
+    fresh("packs")
+
+
+def exchange():
+    rng = np.random.default_rng(0)
+    for count in COUNTS:
+        print(f"{count:,} CLAM files of 8 × 1024")
+        (files := (work := fresh("exchange")) / "h5_files").mkdir(parents=True)
+        for number in range(count):
+            with h5py.File(files / f"{number}.h5", "w") as file:
+                file["features"] = rng.standard_normal((8, 1024), np.float32)
+                file["coords"] = 224 * np.arange(16).reshape(8, 2)
+        stated = "--encoder", "synthetic", "--mpp", 0.5, "--size", 224
+        show("import", toolkit("import", files, *stated, "--out", work / "features"))
+        show("export", toolkit("export", work / "features", "--to", "clam", "--out", work / "out"))
+    fresh("exchange")
 
 
 def slide():
@@ -72,6 +139,6 @@ def report():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cohort, slide, report)}
+    parts = {part.__name__: part for part in (cohort, packs, exchange, slide, report)}
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()

@@ -5,7 +5,7 @@ import io
 import os
 import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,8 +14,8 @@ from formats.keys import KeyNeeded, Keyring
 
 _MAGIC = b"age-encryption.org/v1\n"
 _BLOCK = 1 << 18
-# Threads that share a stream read a little out of order.
-_BLOCKS_KEPT = 32
+# Threads that share a stream read a little out of order. More blocks are kept if they turn out to.
+_BLOCKS_KEPT, _MOST_BLOCKS_KEPT = 32, 512
 
 
 def is_encrypted(path: Path) -> bool:
@@ -59,6 +59,7 @@ class Decrypted(io.RawIOBase):
 
     def __init__(self, path: Path, keys: Keyring) -> None:
         self._pipe: IO[bytes] | None = None
+        self._kept = _BLOCKS_KEPT
         if not keys.identities:
             raise KeyNeeded(
                 f"{path} is encrypted. Give the private key that it was packed for with "
@@ -88,17 +89,19 @@ class Decrypted(io.RawIOBase):
     def close(self) -> None:
         if self._pipe:
             self._pipe.close()  # which ends its thread
-        self._blocks: deque[bytes] = deque(maxlen=_BLOCKS_KEPT)
+        self._blocks: deque[bytes] = deque(maxlen=self._kept)
 
     def _restart(self) -> None:
         self.close()
         ends, self._next = os.pipe(), 0
-        self._pipe, self._failures = os.fdopen(ends[0], "rb"), list[Exception]()
+        self._pipe, self._failures = os.fdopen(ends[0], "rb"), list[BaseException]()
         arguments = self._path, self._keys, os.fdopen(ends[1], "wb", _BLOCK), self._failures
         threading.Thread(target=_decrypt, args=arguments, daemon=True).start()
 
     def _block(self, number: int) -> memoryview:
         if number < self._next - len(self._blocks):
+            if self._next - number < _MOST_BLOCKS_KEPT:
+                self._kept = min(4 * self._kept, _MOST_BLOCKS_KEPT)
             self._restart()
         while self._pipe and self._next <= number:
             block = self._pipe.read(_BLOCK)
@@ -109,16 +112,22 @@ class Decrypted(io.RawIOBase):
         return memoryview(self._blocks[number - self._next])
 
 
-def _decrypt(path: Path, keys: list[bytes], pipe: IO[bytes], failures: list[Exception]) -> None:
+def _decrypt(path: Path, keys: list[bytes], pipe: IO[bytes], failures: list[BaseException]) -> None:
     """The library only pushes, so a thread and a pipe let the reader pull."""
     import pyrage
 
     with contextlib.suppress(BrokenPipeError), pipe:
+        source = _Pieces(_blocks_of(path))
         try:
-            with path.open("rb") as file:
-                pyrage.decrypt_io(file, pipe, list(map(pyrage.ssh.Identity.from_buffer, keys)))
+            pyrage.decrypt_io(source, pipe, list(map(pyrage.ssh.Identity.from_buffer, keys)))
         except Exception as error:  # handed to the reader, before the pipe's end wakes it
-            failures.append(_explained(path, error))
+            failures.append(source.error or _explained(path, error))
+
+
+def _blocks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            yield block
 
 
 def _explained(path: Path, error: Exception) -> Refused:

@@ -9,9 +9,10 @@ from msgspec import Struct
 
 from formats import envelope
 from formats.dataset import Dataset, location
-from formats.errors import Refused
+from formats.errors import Refused, StorageError
 from formats.files import parse_json
 from formats.pack import Provenance
+from formats.paths import follow_link, link_to
 from formats.records import Name, signature
 from formats.version import tag
 
@@ -47,13 +48,12 @@ def read_inputs(dataset: Path) -> Inputs | None:
     return parse_json(path.read_bytes(), Inputs, "inputs", path) if path.is_file() else None
 
 
-def relative_url(source: Path, dataset: Path) -> str:
-    return urllib.parse.quote(os.fsencode(os.path.relpath(source.absolute(), dataset.resolve())))
-
-
-def source_of(url: str, dataset: Path) -> Path:
-    relative = os.fsdecode(urllib.parse.unquote_to_bytes(url))
-    return Path(os.path.normpath(dataset.resolve() / relative))
+def link_to_input(source: Path, dataset: Path) -> str | None:
+    """A pack keeps its own name, which may be a symbolic link to the latest one."""
+    if not source.is_file():
+        return link_to(source, dataset)
+    folder = link_to(source.parent, dataset)
+    return folder and f"{folder.rstrip('/')}/{urllib.parse.quote(os.fsencode(source.name))}"
 
 
 def unfinished(dataset: Dataset, within: frozenset[Path] = frozenset()) -> list[str]:
@@ -65,9 +65,9 @@ def unfinished(dataset: Dataset, within: frozenset[Path] = frozenset()) -> list[
     if merged is None or merged.location != location(dataset.path):
         return reasons
     for each in merged.inputs:
-        if each.path is None or (source := source_of(each.path, dataset.path)) in within:
+        if each.path is None or (source := follow_link(dataset.path, each.path)) in within:
             continue
-        with contextlib.suppress(OSError, Refused):  # a dataset is usable without its inputs
+        with contextlib.suppress(OSError, Refused, StorageError):  # it is usable without them
             if change := _change(each, source, dataset, within | {source}):
                 reasons.append(f"{change} `toolkit merge {source} --out {dataset.path}`.")
     return list(dict.fromkeys(reasons))

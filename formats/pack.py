@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, BinaryIO
@@ -95,9 +95,17 @@ def bag_checksum(bag: Bag) -> str:
 
 
 def write_pack(
-    path: Path, index: Index, bag_of: Callable[[Entry], Bag], seal: Seal | None = None
+    path: Path,
+    index: Index,
+    bags: Sequence[Bag],
+    *,
+    load: Callable[[Entry], Bag] | None = None,
+    seal: Seal | None = None,
 ) -> None:
-    """Write the bags of an index one by one, so that they need not fit in memory."""
+    """Write an index and its bags.
+
+    With `load`, `bags` need only their counts and spread: the rest is loaded as it is written.
+    """
     document = msgspec.json.encode(index)
     try:
         msgspec.json.decode(document, type=Index)
@@ -111,20 +119,18 @@ def write_pack(
         raise Refused(f"{path} would be past the limit of 16 GiB for a pack. Send it in parts.")
 
     def pieces(name: str) -> Iterator[Array]:
-        for entry in index.slides:
-            bag = bag_of(entry)
+        for entry, given in zip(index.slides, bags, strict=True):
+            bag = load(entry) if load else given
             if bag_checksum(bag) != entry.sha256:
                 raise Refused(f"The bags changed while {path} was written. Pack them again.")
             if (piece := getattr(bag, name)) is not None:
                 yield piece
 
-    counts, spread, row = np.empty(rows, np.int64), np.empty(rows, np.float32), 0
-    for bag in map(bag_of, index.slides):
-        own = slice(row, row := row + len(bag.counts))
-        counts[own], spread[own] = bag.counts, bag.spread
-    small: dict[str, Array] = {"counts": counts, "spread": spread}
-    small["index"] = np.frombuffer(document, np.uint8)
-    parts = {name: Outgoing.of(array) for name, array in small.items()}
+    parts = {
+        "counts": Outgoing(np.dtype(np.int64), (rows,), (bag.counts for bag in bags)),
+        "spread": Outgoing(np.dtype(np.float32), (rows,), (bag.spread for bag in bags)),
+        "index": Outgoing.of(np.frombuffer(document, np.uint8)),
+    }
     for name, count in zip(_LARGE, (rows, exemplar_rows), strict=True):
         if count:
             parts[name] = Outgoing(np.dtype(np.float32), (count, dim), pieces(name))
@@ -148,7 +154,7 @@ class Pack:
             raise Refused(f"{path} is past the limit of 16 GiB for a pack. Send it in parts.")
         self.path, self.stamp = path, envelope.stamp(path)
         self.envelope = found = Envelope(path, "pack", skip=_LARGE if streamed else ())
-        document = found.tensors.pop("index", np.empty(0)).tobytes()
+        document = found.tensors.get("index", np.empty(0)).tobytes()
         self.index = index = parse_json(document, Index, "pack", path)
         self.recipe, self.bags = index.recipe, _Bags(found, index.slides)
         self.provenance = Provenance(

@@ -9,6 +9,7 @@ from formats.files import write_json
 from formats.inputs import Inputs
 from formats.model import ModelMetadata
 from formats.pack import Index
+from formats.recipe import RecipeFile
 from formats.records import Header, Outdated, Record, Removal, Roster, Tile
 from formats.run import Metrics, RunHeader
 from formats.version import MAJOR
@@ -21,6 +22,7 @@ DOCUMENTS = {
     "outdated": Outdated,
     "removal": Removal,
     "inputs": Inputs,
+    "recipe": RecipeFile,
     "tile": Tile,
     "pack": Index,
     "model": ModelMetadata,

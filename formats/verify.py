@@ -11,15 +11,19 @@ from formats.inputs import unfinished
 from formats.keys import KeyNeeded
 from formats.manifest import tabulate
 from formats.pack import Pack
+from formats.paths import map_at
 from formats.records import Record
 from formats.removal import remains
-from formats.run import is_run, run_damage
+from formats.run import is_run, read_model, run_damage
 from formats.version import NewerFormat
 
 
 def verify(path: Path) -> list[str]:
     """A line for each piece of damage, naming its slide. Empty when all is whole."""
     try:
+        if is_run(path) and path.is_file():
+            read_model(path)
+            return []
         if is_run(path):
             return run_damage(path)
         if path.is_file():
@@ -32,18 +36,26 @@ def verify(path: Path) -> list[str]:
 
 
 def _dataset_damage(dataset: Dataset) -> list[str]:
-    found, records = [], []
-    for path in sorted(dataset.record_paths()):
+    def read(path: Path) -> Record | str:
         try:
-            records.append(read_record(path))
+            return read_record(path)
         except Refused as error:
-            found.append(str(error))
-    readable = not found
-    for record in records:
+            return str(error)
+
+    def check(record: Record) -> str | None:
         try:
             _check_slide(dataset, record)
         except (SlideError, Refused) as error:
-            found.append(f"{record.slide_id}: {error}")
+            return f"{record.slide_id}: {error}"
+        return None
+
+    every = map_at(dataset.path, read, sorted(dataset.record_paths()))
+    records = [each for each in every if isinstance(each, Record)]
+    found = [each for each in every if isinstance(each, str)]
+    readable = not found
+    # Many slides' tiles or features at once would fill the memory.
+    small = dataset.kind == "bags"
+    found += filter(None, map_at(dataset.path, check, records) if small else map(check, records))
     found += [
         f"{path} belongs to a removed slide. Repeat `toolkit remove` to finish."
         for path in remains(dataset.path, dataset.removed)

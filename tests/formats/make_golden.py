@@ -17,6 +17,7 @@ from formats.manifest import rebuild
 from formats.removal import remove_slides
 from formats.writer import SlideWriter
 from tests.support import bag_dataset, feature_dataset, random_features
+from toolkit.workflows.recipes import write_recipe
 
 
 def main(out):
@@ -41,6 +42,7 @@ def main(out):
         writer.mark_outdated(writer.result(), "Its features are damaged.")
         rebuild(out / "outdated")
 
+        write_recipe(out / "bags.pack", out / "recipe.json")
         toolkit.merge(out / "bags.pack", out / "merged")
         remove_slides(out / "merged", list(Dataset(out / "merged").records)[1:])
     for lock in out.glob("**/.lock"):

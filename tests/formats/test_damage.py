@@ -46,7 +46,7 @@ def test_bad_values_are_refused_although_the_checksums_fit(tmp_path, field):
     (entry,), (bag,) = opened.index.slides, opened.bags.values()
     bag = replace(bag, **{field: bag.prototypes * np.nan if field == "prototypes" else -bag.counts})
     index = structs.replace(opened.index, slides=[structs.replace(entry, sha256=bag_checksum(bag))])
-    write_pack(tmp_path / "a.pack", index, lambda entry: bag)
+    write_pack(tmp_path / "a.pack", index, [bag])
     with pytest.raises(Refused, match=f"{entry.slide_id}: the bag.*{field}"):
         Pack(tmp_path / "a.pack").require_whole()
 

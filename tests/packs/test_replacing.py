@@ -52,7 +52,7 @@ def held(out, site="north"):
 def as_release_1(path):
     opened = Pack(path)
     index = structs.replace(opened.index, id=None, replaces=())
-    write_pack(path, index, lambda entry: opened.bags[entry.slide_id])
+    write_pack(path, index, list(opened.bags.values()))
     return path
 
 

@@ -17,11 +17,13 @@ from formats.errors import Refused, SlideError
 from formats.inputs import read_inputs, unfinished
 from formats.keys import keyring
 from formats.pack import KEY_ID, Pack, Provenance
+from formats.paths import in_bucket
 from formats.recipe import Recipe, join
 from formats.records import Kind, Record
 from formats.tensors import Tensors
 from toolkit.cohort import succession
 from toolkit.cohort.fingerprints import Fingerprint, Fingerprints
+from toolkit.cohort.read_ahead import ReadAhead
 from toolkit.tables.ids import spelling_key
 
 log = logging.getLogger(__name__)
@@ -132,8 +134,11 @@ def entries_of(dataset: Dataset) -> Collection:
     def load(record: Record) -> Tensors:
         return dataset.bag(record).tensors() if dataset.kind == "bags" else dataset.tensors(record)
 
+    read: Callable[[Record], Tensors] = load
+    if dataset.kind == "bags" and in_bucket(dataset.path):
+        read = ReadAhead(dataset.path, list(dataset.records.values()), load)
     entries = [
-        SlideEntry(r, functools.partial(load, r), dataset.path, _site_in(name), packs.get(name))
+        SlideEntry(r, functools.partial(read, r), dataset.path, _site_in(name), packs.get(name))
         for name, r in dataset.records.items()
     ]
     return Collection(dataset.kind, dataset.recipe, entries)

@@ -1,6 +1,7 @@
 """What a site has packed before, kept beside its key, so that a pack can name those it replaces."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -27,8 +28,8 @@ class _Packed(Struct, frozen=True):
 
 def place_in_history(index: Index, slides: frozenset[str], key_file: Path) -> Index:
     """The index with its id, and with those of the earlier packs that share a slide with it."""
-    folder, site = key_file.with_name(f"{key_file.name}.history"), spelling_key(index.site)
-    history = {p.id: p for p in map(_read, sorted(folder.glob("[!.]*.json"))) if p.site == site}
+    site = spelling_key(index.site)
+    history = {packed.id: packed for packed in _history(key_file) if packed.site == site}
     sharing = [packed for packed in history.values() if not slides.isdisjoint(packed.slides)]
     ended = {name for packed in history.values() for name in packed.replaces}
     current, contents = [packed for packed in sharing if packed.id not in ended], digest(index)
@@ -40,7 +41,8 @@ def place_in_history(index: Index, slides: frozenset[str], key_file: Path) -> In
     replaces = tuple(sorted(inherited | {packed.id for packed in sharing}))
     losing = tuple(sorted(inherited | {p.id for p in sharing if not p.slides <= slides}))
     own = _Packed(digest([contents, replaces]), site, contents, replaces, losing, slides)
-    write_bytes(folder / f"{own.id}.json", msgspec.json.encode(own, order="sorted"), private=True)
+    note = _folder(key_file) / f"{own.id}.json"
+    write_bytes(note, msgspec.json.encode(own, order="sorted"), private=True)
     if current:
         gone = len(frozenset[str]().union(*(packed.slides for packed in current)) - slides)
         log.log(
@@ -49,6 +51,18 @@ def place_in_history(index: Index, slides: frozenset[str], key_file: Path) -> In
             f"slides. Merging it takes out the {gone:,} slides that it no longer has.",
         )
     return structs.replace(index, id=own.id, replaces=replaces)
+
+
+def sites_of(key_file: Path) -> set[str]:
+    return {packed.site for packed in _history(key_file)}
+
+
+def _folder(key_file: Path) -> Path:
+    return key_file.with_name(f"{key_file.name}.history")
+
+
+def _history(key_file: Path) -> Iterator[_Packed]:
+    return map(_read, sorted(_folder(key_file).glob("[!.]*.json")))
 
 
 def _read(path: Path) -> _Packed:

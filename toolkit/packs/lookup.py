@@ -1,7 +1,7 @@
 """The look-up tables beside a key, which turn a pack's pseudonyms back into ids."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import polars as pl
@@ -27,6 +27,24 @@ def earlier_spellings(key_file: Path, pseudonym: Pseudonyms) -> dict[str, str]:
             if packed == pseudonym("patient", patient):
                 spellings.setdefault(patient_key(patient), patient)
     return spellings
+
+
+def sent_with(key_file: Path, pseudonym: Pseudonyms, sites: Collection[str]) -> pl.DataFrame:
+    """The slides in all look-up tables of this key, the latest table first.
+
+    A table of real ids shows no key, so it counts if its site is among `sites`.
+    """
+    columns = (*_COLUMNS[:4], "packed_site")
+    found = list(_read(key_file.parent.glob(f"*{SUFFIX}"), *columns))
+    tables = [pl.DataFrame(schema=dict.fromkeys(columns, pl.String))]
+    for _, table in sorted(found, key=lambda pair: -pair[0].stat().st_mtime_ns):
+        sent = table.drop_nulls("packed_slide_id")
+        for name, _, packed, _, site in sent.head(1).iter_rows():
+            if packed == pseudonym("slide", name) or (
+                packed == name and spelling_key(site) in sites
+            ):
+                tables.append(sent)
+    return pl.concat(tables)
 
 
 def lookups_of_site(folders: Iterable[Path], site: str) -> list[Path]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from toolkit.paths import StrPath
+from toolkit.paths import Paths, StrPath
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,7 +10,8 @@ class PackOptions:
     """Ids become pseudonyms unless `keep_ids`. `keep_sites` sends each slide's own site.
 
     Prototypes of under `min_tiles` tiles are merged into their nearest, and smaller slides are
-    left out. `exemplars` sends a guide's single tiles.
+    left out. `exemplars` sends a guide's single tiles. The file is encrypted `to` public SSH keys,
+    and `sign` is the sender's private one.
     """
 
     site: str | None = None
@@ -19,3 +20,5 @@ class PackOptions:
     keep_sites: bool = False
     min_tiles: int = 5
     exemplars: bool = False
+    to: Paths = ()
+    sign: StrPath | None = None

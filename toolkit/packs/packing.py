@@ -1,36 +1,42 @@
 """The `pack` step: a bag dataset as one file that says as little as it can about its patients."""
 
 import logging
-import sys
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+import numpy as np
 from msgspec import structs
 
+from formats import envelope
 from formats.bag import Bag
 from formats.dataset import Dataset
+from formats.encryption import is_encrypted
+from formats.envelope import Outgoing, Seal
 from formats.errors import Refused
 from formats.model import ModelFile
-from formats.pack import Entry, Index, bag_checksum, is_pack, read_index, write_pack
+from formats.pack import Entry, Index, Site, bag_checksum, read_index, write_pack
+from formats.paths import in_bucket
 from formats.recipe import ENCODER_SAW
-from formats.records import MADE_WITH, Record
+from formats.records import MADE_WITH, Record, slide_key
 from formats.run import FOLDS, MODEL, is_run
 from toolkit.cohort.cohort import CAUSES
-from toolkit.cohort.collection import open_collection
+from toolkit.cohort.collection import SlideEntry, open_collection
 from toolkit.cohort.labelling import label_slides
-from toolkit.packs import lookup
+from toolkit.packs import disclosure, lookup
 from toolkit.packs.history import place_in_history
 from toolkit.packs.options import PackOptions
-from toolkit.packs.pseudonyms import Pseudonyms
-from toolkit.paths import optional_path
+from toolkit.packs.pseudonyms import KEY_FILE, REAL_IDS, Pseudonyms
+from toolkit.paths import as_paths, optional_path
 from toolkit.tables.ids import patient_key, spelling_key
 from toolkit.tables.options import LabelOptions, TableSource
 
 log = logging.getLogger(__name__)
 
-KEY_FILE = "protobag.key"
-REAL_IDS = "none"  # the key id of a pack without pseudonyms
+# Bags are read three times, and those past this many bytes from their files each time.
+_HELD_BYTES = 128 << 20
 
 
 def pack_bags(
@@ -45,12 +51,11 @@ def pack_bags(
     With a table, only the slides that it lists with a label are sent.
     """
     dataset = Dataset(bags).require("bags")
-    if out.exists() and not is_pack(out):
-        raise Refused(f"{out} exists and is not an earlier pack. Choose another --out.")
+    seal, key = _seal_for(out, "pack", options), _key_file(bags, options)
     if options.min_tiles < 1:
         raise Refused(f"--min-tiles {options.min_tiles} is out of range. Give 1 or more.")
     collection = open_collection([dataset]).with_min_tiles(options.min_tiles)
-    collection = collection.held_in_memory(sys.maxsize)  # as the pack itself will be
+    collection = collection.held_in_memory(_HELD_BYTES)
     cohort, slides = label_slides(
         [(collection, labels)], label_options, unlabelled="keep_without_table"
     )
@@ -61,8 +66,7 @@ def pack_bags(
             f"slides have under {options.min_tiles} tiles."
         )
 
-    key = optional_path(options.key) or bags.resolve().parent / KEY_FILE
-    if options.site and not options.keep_ids and options.key is None:
+    if options.site and not options.keep_ids and options.key is None and not in_bucket(out):
         _check_site_keeps_its_key(options.site, key, out)
     pseudonym = Pseudonyms(key)
     alias = (lambda kind, name: name) if options.keep_ids else pseudonym
@@ -70,11 +74,14 @@ def pack_bags(
     keep_sites = options.keep_sites or label_options.site_column is not None
     sites_are_given = "TCGA barcodes" not in cohort.sites_from
 
-    packed = []
+    def load(slide: SlideEntry) -> Bag:
+        bag = Bag.from_tensors(slide.tensors())
+        return bag if options.exemplars else replace(bag, exemplars=None)
+
+    packed, no_rows = [], np.empty(0, np.float32)
     rows: list[tuple[str, str | None, str | None, str | None, str | None]] = []
     for slide, row in zip(slides, cohort.rows, strict=True):
-        record, bag = slide.record, Bag.from_tensors(slide.tensors())
-        bag = bag if options.exemplars else replace(bag, exemplars=None)
+        record, bag = slide.record, load(slide)
         patient = row.patient and spellings.get(patient_key(row.patient), row.patient)
         entry = Entry(
             slide_id=alias("slide", record.slide_id),
@@ -88,7 +95,7 @@ def pack_bags(
             encoder_saw=ENCODER_SAW in record.details,
             values=dict(row.values),
         )
-        packed.append((entry, bag))
+        packed.append((entry, Bag(no_rows, bag.counts, bag.spread), slide))
         rows.append((record.slide_id, patient, entry.slide_id, entry.case_id, None))
     for cause in cohort.left_out.keys() & CAUSES:
         rows += [(name, None, None, None, cause) for name in cohort.left_out[cause]]
@@ -96,30 +103,80 @@ def pack_bags(
     recipe = collection.recipe
     if recipe.clustering and not options.exemplars:
         recipe = structs.replace(recipe, clustering=structs.replace(recipe.clustering, guide=None))
-    packed.sort(key=lambda pair: pair[0].slide_id)
+    packed.sort(key=lambda each: each[0].slide_id)
     index = Index(
         site=options.site or pseudonym("site", ""),
         key_id=REAL_IDS if options.keep_ids else pseudonym.key_id,
         recipe=recipe,
         made_with=_made_with([slide.record for slide in slides]),
-        slides=[entry for entry, _ in packed],
+        slides=[entry for entry, _, _ in packed],
     )
     index = place_in_history(
         index, frozenset(pseudonym("slide", slide.record.slide_id) for slide in slides), key
     )
-    by_id = {entry.slide_id: bag for entry, bag in packed}
-    write_pack(out, index, lambda entry: by_id[entry.slide_id])
+    by_id = {entry.slide_id: slide for entry, _, slide in packed}
+    outlines = [outline for _, outline, _ in packed]
+    write_pack(out, index, outlines, load=lambda entry: load(by_id[entry.slide_id]), seal=seal)
     table = key.with_name(out.name + lookup.SUFFIX)
     lookup.write_lookup(table, sorted(rows, key=lambda row: row[0]), index.site)
-    log.info(f"pack: {len(slides)} slides in {out}. Keep {key} and {table}, and send neither.")
+    log.info(f"pack: for each slide, {out} has {', '.join(disclosure.columns(index))}.")
+    log.info(
+        f"pack: {len(slides)} slides in {out}, {_how_sealed(seal)}. Keep {key} and {table}, and "
+        "send neither."
+    )
     return table
 
 
-def pack_model(model: ModelFile, out: Path) -> None:
+def pack_model(model: ModelFile, out: Path, options: PackOptions) -> None:
     """Write the model alone, with no ids, paths or times."""
-    if out.is_dir() or (out.exists() and (not is_run(out) or _is_part_of_a_run(out))):
+    seal = _seal_for(out, "model", options)
+    if out.exists() and _is_part_of_a_run(out):
         raise Refused(f"{out} exists and is not an earlier packed run. Choose another --out.")
-    model.without_patients().write(out)
+    tensors = {name: Outgoing.of(a) for name, a in model.without_patients().tensors().items()}
+    site = options.site if seal.signing_key else None
+    envelope.write(out, "model", tensors, seal, checksum=False, site=site)
+    log.info(f"pack: the model alone is in {out}, {_how_sealed(seal)}.")
+
+
+def _key_file(bags: Path, options: PackOptions) -> Path:
+    """Others may read a bucket, so the key and the look-up tables beside it are never there."""
+    if (given := optional_path(options.key)) is not None:
+        if in_bucket(given):
+            raise Refused(f"--key {given} is in a bucket. Keep it on a disk of your own.")
+        return given
+    if not in_bucket(bags):
+        return bags.resolve().parent / KEY_FILE
+    home = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share")
+    return home / "protobag" / slide_key(spelling_key(options.site or "site")) / KEY_FILE
+
+
+def _seal_for(out: Path, kind: str, options: PackOptions) -> Seal:
+    """Refuse a wrong `--out`, site or key before any work."""
+    try:
+        msgspec.convert(options.site or None, Site | None)
+    except msgspec.ValidationError as error:
+        raise Refused(
+            f"--site {options.site!r} has a slash, or over 100 characters. Choose another name."
+        ) from error
+    to = as_paths(options.to)
+    if is_encrypted(out):
+        if not to:
+            raise Refused(
+                f"{out} is encrypted, and this call would leave it readable. Add --to KEY, or "
+                "choose another --out."
+            )
+    elif out.exists() and not envelope.has_kind(out, kind):
+        what = "packed run" if kind == "model" else kind
+        raise Refused(f"{out} exists and is not an earlier {what}. Choose another --out.")
+    if options.sign is not None and not options.site and kind == "pack":
+        log.warning("With no --site, the receiver must list your key under the site's pseudonym.")
+    return Seal.of(to, optional_path(options.sign))
+
+
+def _how_sealed(seal: Seal) -> str:
+    count = len(seal.recipients)
+    encrypted = f"encrypted to {count} key{'s' * (count > 1)}" if count else "not encrypted"
+    return f"{encrypted} and {'signed' if seal.signing_key else 'not signed'}"
 
 
 def _is_part_of_a_run(file: Path) -> bool:

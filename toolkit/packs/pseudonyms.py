@@ -11,6 +11,8 @@ from formats.errors import Refused
 from formats.files import flush_to_disk
 
 KEY_BYTES = 32
+KEY_FILE = "protobag.key"
+REAL_IDS = "none"  # the key id of a pack without pseudonyms
 
 
 class Pseudonyms:

@@ -6,8 +6,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from formats.errors import Refused
-from formats.inputs import Input, relative_url, source_of
+from formats.inputs import Input, link_to_input
 from formats.pack import Provenance
+from formats.paths import follow_link
 from formats.records import signature
 from toolkit.cohort import succession
 from toolkit.cohort.collection import SlideEntry
@@ -21,7 +22,7 @@ def inputs_of(entries: Sequence[SlideEntry], stamps: Mapping[Path, str], out: Pa
         own = slides.setdefault((entry.origin, entry.pack), {})
         own[entry.record.slide_id] = signature(entry.record)
     return [
-        Input(path=relative_url(origin, out), stamp=stamps.get(origin), pack=pack, slides=own)
+        Input(path=link_to_input(origin, out), stamp=stamps.get(origin), pack=pack, slides=own)
         for (origin, pack), own in slides.items()
     ]
 
@@ -60,7 +61,7 @@ def names(inputs: Sequence[Input], out: Path) -> list[str]:
 
 
 def _succeeds(new: Input, old: Input) -> bool:
-    same_path = new.path == old.path
+    same_path = new.path is not None and new.path == old.path
     if same_path and old.stamp is None:
         return True
     if not (new.pack and old.pack):
@@ -94,4 +95,4 @@ def _sent(each: Input) -> succession.Sent:
 
 
 def _name(each: Input, out: Path) -> str:
-    return "an earlier input" if each.path is None else str(source_of(each.path, out))
+    return str(follow_link(out, each.path)) if each.path else f"the input with {min(each.slides)}"

@@ -12,6 +12,7 @@ from toolkit.cohort.labelling import label_slides
 from toolkit.paths import Paths, as_paths
 from toolkit.tables.options import LabelOptions, TableSource
 from toolkit.workflows.keywords import takes_options, with_options
+from toolkit.workflows.sealed import opens_packs
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Bags:
         }
 
 
+@opens_packs
 @takes_options(LabelOptions, but=("split_column",))
 def load_bags(
     inputs: Paths,

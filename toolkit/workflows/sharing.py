@@ -1,20 +1,25 @@
-"""`pack` and `merge`."""
+"""`pack`, `merge` and `identify`."""
 
 from pathlib import Path
 from typing import Any
 
+import polars as pl
+
 from formats.errors import Refused
 from formats.run import is_run, read_model
 from toolkit.batch.runner import Summary
-from toolkit.packs import merging
+from toolkit.packs import identifying, merging
 from toolkit.packs.options import PackOptions
 from toolkit.packs.packing import pack_bags, pack_model
-from toolkit.paths import Paths, StrPath, as_paths
+from toolkit.packs.pseudonyms import KEY_FILE
+from toolkit.paths import Paths, StrPath, as_path, as_paths
 from toolkit.tables.options import LabelOptions, Renames, TableSource
 from toolkit.workflows.keywords import takes_options, with_options
 from toolkit.workflows.options import refuse_input_as_output
+from toolkit.workflows.sealed import opens_packs
 
 
+@opens_packs
 @takes_options(PackOptions, LabelOptions, but=("split_column",))
 def pack(
     bags: StrPath,
@@ -31,19 +36,28 @@ def pack(
     """
     label_options = with_options(label_options or LabelOptions(), options)
     packing = with_options(PackOptions(), options)
-    if not is_run(Path(bags)):
-        return pack_bags(Path(bags), Path(out), labels, label_options, packing)
+    if not is_run(as_path(bags)):
+        return pack_bags(as_path(bags), as_path(out), labels, label_options, packing)
     if labels is not None or packing.keep_ids or label_options != LabelOptions():
         raise Refused(f"{bags} is a run, and is packed without slides. Leave out their options.")
-    pack_run(bags, out)
+    pack_run(bags, out, site=packing.site, to=packing.to, sign=packing.sign)
     return None
 
 
-def pack_run(run: StrPath, out: StrPath) -> None:
-    """Write a run's model alone, with no ids, paths or times."""
-    pack_model(read_model(Path(run)), Path(out))
+@opens_packs
+def pack_run(
+    run: StrPath,
+    out: StrPath,
+    *,
+    site: str | None = None,
+    to: Paths = (),
+    sign: StrPath | None = None,
+) -> None:
+    """Write a run's model alone, with no ids, paths or times. `site` is whose signature it has."""
+    pack_model(read_model(as_path(run)), as_path(out), PackOptions(site=site, to=to, sign=sign))
 
 
+@opens_packs
 def merge(
     inputs: Paths,
     out: StrPath,
@@ -57,7 +71,15 @@ def merge(
     A site's newer pack replaces its older one in `out`. Other earlier inputs stay, unless `prune`.
     """
     paths, options = as_paths(inputs), LabelOptions(label_map=label_map or {})
-    refuse_input_as_output(paths, Path(out))
+    refuse_input_as_output(paths, as_path(out))
     return merging.merge(
-        paths, Path(out), options, assume_compatible=assume_compatible, prune=prune
+        paths, as_path(out), options, assume_compatible=assume_compatible, prune=prune
     )
+
+
+def identify(table: StrPath, out: StrPath, *, key: StrPath = KEY_FILE) -> pl.DataFrame:
+    """Write this site's rows of a table of predictions, with its own ids in place of pseudonyms.
+
+    `key` is the key that `pack` used, with its look-up tables beside it.
+    """
+    return identifying.identify(as_path(table), as_path(out), as_path(key))

@@ -1,8 +1,9 @@
-"""`pack`, `merge`, `inspect` and `verify`."""
+"""`pack`, `merge`, `identify`, `inspect` and `verify`."""
 
 from toolkit.cli import options as o
 from toolkit.cli import output
 from toolkit.cli.command import Command
+from toolkit.cli.keys import KEYS
 from toolkit.cli.options import PATH, Option, Options
 
 _ANYTHING = {"PATH": "A dataset, a pack or a run."}
@@ -25,7 +26,12 @@ PACK = Command(
     {"SOURCE": "A run, or bags. With --labels, only the slides labelled there are sent."},
     {
         "Options": {**o.output("FILE", "The file to send."), **PACKING},
-        "Label table": o.LABELS,
+        "Sealed packs": {
+            "to": Option(PATH, "Encrypt to this public SSH key.", "KEY.pub", repeatable=True),
+            "sign": Option(PATH, "Sign with this private SSH key.", "KEY", once=True),
+            **KEYS["Sealed packs"],
+        },
+        "Label table": {**o.LABELS, **o.OUTCOMES},
     },
 )
 
@@ -40,9 +46,23 @@ MERGE = Command(
             "prune": Option(bool, "Take out the slides of earlier inputs that are not named."),
             **o.pick(o.LABELS, "label_map"),
             **o.ASSUME,
-        }
+        },
+        **KEYS,
     },
     finish=output.status,
+)
+
+IDENTIFY = Command(
+    "identify",
+    "sharing:identify",
+    "Turn the pseudonyms in a table of predictions back into your own ids.",
+    {"TABLE": "A run's predictions.csv, or a table that `predict` wrote."},
+    {
+        "Options": {
+            **o.output("FILE", "The table of your own rows."),
+            "key": Option(PATH, "The key that `pack` used.", "FILE"),
+        }
+    },
 )
 
 INSPECT = Command(
@@ -50,7 +70,7 @@ INSPECT = Command(
     "inspection:inspect",
     "Show what a dataset, pack or run holds, and how it was made.",
     _ANYTHING,
-    {"Options": {"json": Option(bool, "Print JSON.")}},
+    {"Options": {"json": Option(bool, "Print JSON.")}, **KEYS},
     finish=output.contents,
     own=["json"],
 )
@@ -60,6 +80,17 @@ VERIFY = Command(
     "inspection:verify",
     "Check that a dataset, pack or run is whole and current.",
     _ANYTHING,
-    {},
+    {
+        "Options": {
+            "against": Option(
+                PATH,
+                "Today's data. Tells if a run learnt from slides that are gone.",
+                "DATA",
+                repeatable=True,
+            )
+        },
+        "Label table": {**o.LABELS, **o.OUTCOMES},
+        **KEYS,
+    },
     finish=output.damage,
 )
