@@ -2,9 +2,9 @@
 
     python -m benchmarks.movl_compare [blood] [pcam] [variants] [clip] [prompts]
 
-Each run has 4 epochs in batches of 32, on 1,024 training, 256 validation and 1,024 test images.
-With CLIP there are half as many of each. Learning rates are the defaults. The second form tries
-others, and scores 512 further validation images in place of the test images:
+Each run has 4 epochs in batches of 32. `pcam` is used whole. Of blood28 there are 1,024 training,
+256 validation and 1,024 test images, and with CLIP half as many. The second form tries learning
+rates on such subsets, and scores 512 further validation images in place of the test images:
 
     python -m benchmarks.movl_compare --rates blood|pcam|clip STRATEGY RATE...
 """
@@ -26,8 +26,9 @@ TRAIN, VAL, TEST, SECOND_VAL = 1024, 256, 1024, 512
 BUDGET: dict[str, Any] = {"epochs": 4, "batch_size": 32}
 CLIP = {"backbone": "clip-vit-b32"}
 LP, MIX, FULL = ({"strategy": name} for name in ("lp", "mix", "full"))
+PAPER = {"preset": "paper"}
 GROUPS: dict[str, list[tuple[str, dict[str, Any]]]] = {
-    "blood": [("blood", strategy) for strategy in (LP, MIX, FULL)],
+    "blood": [("blood", changes) for changes in (LP, MIX, FULL, LP | PAPER, MIX | PAPER)],
     "pcam": [("pcam", strategy) for strategy in (LP, MIX, FULL)],
     "variants": [
         ("blood", {"strategy": "lp-mix"}),
@@ -38,7 +39,9 @@ GROUPS: dict[str, list[tuple[str, dict[str, Any]]]] = {
         ("blood", {"strategy": "vp", "matching": "random"}),
     ],
     "clip": [("blood", strategy | CLIP) for strategy in (LP, MIX, FULL)],
-    "prompts": [("blood", MIX | {"prompt": kind}) for kind in ("overlay", "patch", "random-patch")],
+    "prompts": [
+        ("blood", MIX | {"prompt": kind}) for kind in ("pad", "overlay", "patch", "random-patch")
+    ],
 }
 
 
@@ -76,7 +79,10 @@ def subset(data: str, divisor: int, *, tuning: bool) -> Path:
 
 
 def table_row(data: str, changes: dict[str, Any], *, tuning: bool) -> str:
-    images = subset(data, 2 if "backbone" in changes else 1, tuning=tuning)
+    if data == "pcam" and not tuning:
+        images = data_folder() / "pcam"
+    else:
+        images = subset(data, 2 if "backbone" in changes else 1, tuning=tuning)
     out = fresh("-".join(map(str, ["movl", data, *changes.values()])))
     settings, start = toolkit.MovlSettings(**BUDGET | changes), time.process_time()
     metrics = toolkit.train_movl(toolkit.ImageSource(images=images), out, settings=settings)

@@ -20,7 +20,7 @@ from toolkit.models.movl.losses import LOSSES, LossFunction, cross_entropy, join
 from toolkit.models.movl.probe import blank_probe
 
 IMAGES = 3072
-SETTINGS = MovlSettings(epochs=1, batch_size=64, learning_rate=0.01)
+SETTINGS = MovlSettings(preset="paper", epochs=1, batch_size=64, learning_rate=0.01)
 
 
 def weighted(prompted: Tensor, plain: Tensor, labels: Tensor, alpha: float) -> Tensor:

@@ -3,9 +3,10 @@
     python -m benchmarks.movl_speed [RUN]
     python -m benchmarks.movl_speed --gradients RUN
 
-Each recipe runs in a process of its own. Training starts from a blank probe, where every image is
-backpropagated. With RUN, a finished `mix` run on blood28, it also starts from that run's state.
-The second form compares the two recipes' gradients in that state.
+Each recipe runs in a process of its own. `plain`, `auto` and `fp32` follow the paper, and `default`
+is the default preset. Training starts from a blank probe, where every image is backpropagated. With
+RUN, a finished `mix` run on blood28 with `--preset paper`, it also starts from that run's state.
+The second form compares the plain and the fast gradients in that state.
 """
 
 import sys
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.common import data_folder, measure
+from formats.run import read_model
 from toolkit import MovlSettings
 from toolkit.batch.devices import choose_device
 from toolkit.embedding.encoder import Normalise
@@ -29,7 +31,7 @@ from toolkit.models.movl.learner import Examples, Learner
 from toolkit.models.movl.losses import joint
 from toolkit.models.movl.probe import Probe, blank_probe
 from toolkit.models.movl.prompt import Prompt
-from toolkit.models.movl.settings import BATCH_SIZE
+from toolkit.models.movl.settings import BATCH_SIZE, Preset
 
 EPOCHS, PLAIN_STEPS, FAST_STEPS = MovlSettings().epochs, 2, 4
 
@@ -43,7 +45,7 @@ class Bench:
         self.encoder, self.device = load_encoder("resnet18"), choose_device("auto")
         prompt, probe = Prompt("pad", 30, (224, 224)), blank_probe(512, 8)
         if run:
-            adapted = load_adapted(Path(run))
+            adapted = load_adapted(read_model(Path(run)), Path(run))
             prompt.load_state_dict({"values": adapted.prompt.values})
             probe.load_state_dict(adapted.probe.state_dict())
         self.prompt: Prompt = prompt.to(self.device)
@@ -63,11 +65,14 @@ class Bench:
         labels = torch.from_numpy(self.labels[rows]).to(self.device)
         joint(logits, reference, labels, 1.0).mean().backward()
 
-    def fast_backward(self, runner: Backbone, count: int) -> Callable[[np.ndarray], object]:
+    def fast_backward(
+        self, runner: Backbone, count: int, preset: Preset = "paper"
+    ) -> Callable[[np.ndarray], object]:
         read = self.pixels.__getitem__
         plain = torch.cat(list(runner.features(read, np.arange(count), None))).cpu().numpy()
-        learner = Learner(runner, self.probe, MovlSettings())
-        learner.prompt = self.prompt
+        learner = Learner(runner, self.probe, MovlSettings(preset=preset))
+        if preset == "paper":
+            learner.prompt = self.prompt
         data, random = Examples(read, self.labels, plain), np.random.default_rng(0)
         return lambda rows: learner.backward("mix", data, rows, random)
 
@@ -86,9 +91,10 @@ class Bench:
         """The fast path is charged its share of the one pass over the plain images."""
         if recipe == "plain":
             return 1 / self.seconds_per_image(self.plain_backward, PLAIN_STEPS)
-        with Backbone(self.encoder, self.device, recipe) as runner:
+        preset, precision = ("default", "auto") if recipe == "default" else ("paper", recipe)
+        with Backbone(self.encoder, self.device, precision) as runner:
             start, count = time.perf_counter(), FAST_STEPS * BATCH_SIZE
-            backward = self.fast_backward(runner, count)
+            backward = self.fast_backward(runner, count, preset)
             share = (time.perf_counter() - start) / count / EPOCHS
             return 1 / (share + self.seconds_per_image(backward, FAST_STEPS))
 
@@ -116,7 +122,13 @@ def main() -> None:
         case ["--gradients", run]:
             Bench(run).compare_gradients()
         case run:
-            for recipe in [["plain"], ["auto"], ["fp32"], *([["auto", *run]] if run else [])]:
+            for recipe in [
+                ["plain"],
+                ["auto"],
+                ["default"],
+                ["fp32"],
+                *([["auto", *run]] if run else []),
+            ]:
                 done = measure(sys.executable, "-m", "benchmarks.movl_speed", "--time", *recipe)
                 print(
                     f"{' '.join(recipe)}: {float(done.output):.1f} images/s, {done.peak_gb:.2f} GB"

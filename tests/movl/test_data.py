@@ -224,6 +224,16 @@ def test_tiles_are_labelled_by_annotations_or_tables(tmp_path, plan, tiled):
     assert len({(by_slide.slide(at), part) for at, part in enumerate(by_slide.parts)}) == 4
 
 
+def test_a_study_has_the_digests_that_release_1_stored(tmp_path, plan):
+    folder = class_folders(tmp_path / "in", {"train": 4, "val": 2, "test": 2})
+    stored = {
+        "data": "09ccbc307239d1be",
+        "labels": "94bb1844cb442477",
+        "splits": "c04179c4da265add",
+    }
+    assert plan(folder).digests() == stored
+
+
 def test_a_label_map_must_name_annotated_classes(tmp_path, plan, tiled):
     for number, name in enumerate(["Tumor", "Tumor", "Tumor", "DCIS"]):
         (tmp_path / f"s{number}.geojson").write_text(json.dumps([box(name, 0, 560)]))

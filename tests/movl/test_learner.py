@@ -6,6 +6,7 @@ from typing import get_args
 import numpy as np
 import pytest
 import torch
+from sklearn.linear_model import LogisticRegression
 from timm.models.vision_transformer import VisionTransformer
 from torch.nn import functional
 
@@ -14,11 +15,19 @@ from toolkit.embedding.registry import load_encoder
 from toolkit.models.movl import backbone as backbone_module
 from toolkit.models.movl import fit as fit_module
 from toolkit.models.movl import learner as learner_module
+from toolkit.models.movl.augment import augmented
 from toolkit.models.movl.backbone import Backbone
 from toolkit.models.movl.fit import Fit, schedule
 from toolkit.models.movl.learner import Examples, Learner
 from toolkit.models.movl.losses import joint
-from toolkit.models.movl.probe import Probe, check_matchable, matched_probe, text_probe
+from toolkit.models.movl.offsets import count_offsets, with_offsets
+from toolkit.models.movl.probe import (
+    Probe,
+    RegularisedProbe,
+    check_matchable,
+    matched_probe,
+    text_probe,
+)
 from toolkit.models.movl.prompt import Prompt, build_prompt
 from toolkit.models.movl.rates import default_learning_rate
 from toolkit.models.movl.settings import MovlSettings, Strategy
@@ -42,14 +51,30 @@ def normalised(encoder, pixels, size):
     return (images.clamp(0, 1) - mean) / std
 
 
+def hooked(network, offsets):
+    """A copy that adds the offsets to its normalisation layers' outputs, as the manual says."""
+    network, start = copy.deepcopy(network), 0
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d | torch.nn.LayerNorm):
+            own = slice(start, start := start + len(layer.bias))
+            shape = (-1, 1, 1) if isinstance(layer, torch.nn.BatchNorm2d) else (-1,)
+            layer.register_forward_hook(
+                lambda _, __, output, own=own, shape=shape: output + offsets[own].view(shape)
+            )
+    return network
+
+
 def gradients(encoder, precision, *, count=20, device=CPU, seed=0, **changes):
     """The fast path's loss and gradients, and those of plain autograd in fp32."""
-    settings = MovlSettings(prompt_size=7, init="random", **changes)
+    settings = MovlSettings(preset="paper", prompt_size=7, init="random", **changes).filled()
     rows = np.arange(count)
     plain = encoder.module(normalised(encoder, PIXELS[rows], encoder.size))
     weight = 0.02 * torch.randn(3, plain.shape[1], generator=torch.Generator().manual_seed(0))
+    offsets = (0.05 * torch.arange(count_offsets(encoder.module)).sin()).requires_grad_()
     with Backbone(encoder, device, precision) as runner:
         learner = Learner(runner, Probe(weight, torch.zeros(3)), settings)
+        if learner.offsets is not None:
+            learner.offsets.data.copy_(offsets)
         loss = learner.backward(
             "mix",
             Examples(PIXELS.__getitem__, LABELS, plain.numpy()),
@@ -59,15 +84,15 @@ def gradients(encoder, precision, *, count=20, device=CPU, seed=0, **changes):
     fast = [loss, learner.prompt.values.grad.cpu(), learner.probe.weight.grad.cpu()]
 
     prompt, weight = build_prompt(settings, encoder.size), weight.requires_grad_()
-    logits = (
-        encoder.module(
-            prompt.frame(normalised(encoder, PIXELS[rows], prompt.image_size))
-            + prompt.pattern(np.random.default_rng(seed).random(2))
-        )
-        @ weight.T
-    )
+    trained = [prompt.values, weight]
+    if settings.prompt == "deep":
+        fast, trained = [*fast, learner.offsets.grad.cpu()], [*trained, offsets]
+    logits = (hooked(encoder.module, offsets) if settings.prompt == "deep" else encoder.module)(
+        prompt.frame(normalised(encoder, PIXELS[rows], prompt.image_size))
+        + prompt.pattern(np.random.default_rng(seed).random(2))
+    ) @ weight.T
     loss = joint(logits, (plain @ weight.T).detach(), torch.from_numpy(LABELS[rows]), 1).mean()
-    return fast, [loss.item(), *torch.autograd.grad(loss, [prompt.values, weight])]
+    return fast, [loss.item(), *torch.autograd.grad(loss, trained)]
 
 
 @pytest.mark.parametrize(
@@ -75,8 +100,9 @@ def gradients(encoder, precision, *, count=20, device=CPU, seed=0, **changes):
     [
         ("resnet18", 64, "pad", 20),
         ("resnet18", 45, "random-patch", 3),
-        ("resnet50", 64, "overlay", 2),
-        (VIT, 224, "pad", 2),
+        ("resnet18", 64, "deep", 20),
+        ("resnet50", 64, "deep", 2),
+        (VIT, 224, "deep", 2),
     ],
 )
 def test_the_fast_gradient_agrees_with_plain_autograd(name, side, prompt, count):
@@ -91,6 +117,7 @@ def test_the_fast_gradient_agrees_with_plain_autograd(name, side, prompt, count)
     assert torch.cosine_similarity(fast[1], plain[1], 0) > 0.9
     assert 0.85 < fast[1].norm() / plain[1].norm() < 1.15
     assert torch.cosine_similarity(fast[2].flatten(), plain[2].flatten(), 0) > 0.995
+    assert prompt != "deep" or torch.cosine_similarity(fast[3], plain[3], 0) > 0.95
     assert all(torch.equal(t, before[key]) for key, t in encoder.module.state_dict().items())
     assert all(weight.grad is None for weight in encoder.module.parameters())
 
@@ -102,9 +129,11 @@ class Training:
     labels = np.arange(66) % 3
     train, val = np.split(np.arange(66), [60])
 
-    def __init__(self, encoder, strategy):
+    def __init__(self, encoder, strategy, prompt="pad"):
         self.encoder = encoder
         self.settings = MovlSettings(
+            preset="paper",
+            prompt=prompt,
             strategy=strategy,
             epochs=2,
             batch_size=40,
@@ -132,12 +161,16 @@ class Training:
             model["prompt"] = build_prompt(self.settings, self.encoder.size)
         if self.settings.strategy == "full":
             model["backbone"] = copy.deepcopy(self.encoder.module).requires_grad_().train()
+        self.network, offsets = self.encoder.module, []
+        if self.settings.prompt == "deep":
+            model.offsets = torch.nn.Parameter(torch.zeros(count_offsets(self.network)))
+            self.network, offsets = hooked(self.network, model.offsets), [model.offsets]
         states = []
         for phase, epochs in self.settings.phases:
             trained = model.probe if phase == "lp" else model.prompt if phase == "vp" else model
-            optimiser = torch.optim.AdamW(
-                trained.parameters(), 1e-3, weight_decay=0, foreach=False, fused=False
-            )
+            groups = [{"params": [p for n, p in trained.named_parameters() if n != "offsets"]}]
+            groups += [{"params": offsets, "lr": 3e-4}] if offsets and phase != "lp" else []
+            optimiser = torch.optim.AdamW(groups, 1e-3, weight_decay=0, foreach=False, fused=False)
             warm_up = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: (step + 1) / 10)
             for _ in range(epochs):
                 order = np.random.default_rng((0, len(states))).permutation(self.train)
@@ -159,7 +192,7 @@ class Training:
             return functional.cross_entropy(model.probe(features), labels)
         images = model.prompt(normalised(encoder, self.pixels[batch], model.prompt.image_size))
         reference = model.probe(self.features[batch]).detach()
-        return joint(model.probe(encoder.module(images)), reference, labels, 1).mean()
+        return joint(model.probe(self.network(images)), reference, labels, 1).mean()
 
 
 def assert_trains_as_plain_torch(training, checkpoint):
@@ -179,6 +212,55 @@ def test_every_strategy_steps_as_plain_autograd_and_adamw(tmp_path, backbone, st
     before = copy.deepcopy(encoder.module.state_dict())
     assert_trains_as_plain_torch(Training(encoder, strategy), tmp_path / "checkpoint")
     assert all(torch.equal(t, before[key]) for key, t in encoder.module.state_dict().items())
+
+
+@pytest.mark.parametrize(("strategy", "fused"), [("mix", True), ("mix", False), ("lp-vp", True)])
+def test_a_deep_prompt_steps_as_plain_autograd(tmp_path, monkeypatch, backbone, strategy, fused):
+    if not fused:
+        monkeypatch.setattr(backbone_module, "has_fused_kernels", lambda *_: False)
+    encoder = load_encoder(backbone)
+    before = copy.deepcopy(encoder.module.state_dict())
+    assert_trains_as_plain_torch(Training(encoder, strategy, "deep"), tmp_path / "checkpoint")
+    assert all(torch.equal(t, before[key]) for key, t in encoder.module.state_dict().items())
+
+
+@pytest.mark.parametrize("name", ["resnet18", VIT])
+def test_offsets_fold_into_an_encoder_with_another_hash(name):
+    encoder = load_encoder(name)
+    offsets = 0.1 * torch.arange(count_offsets(encoder.module)).sin()
+    folded, images = with_offsets(encoder, offsets), normalised(encoder, PIXELS[:1], encoder.size)
+    expected = hooked(encoder.module, offsets)(images)
+    assert torch.allclose(folded.module(images), expected, atol=1e-3)
+    assert not torch.allclose(encoder.module(images), expected, atol=0.1)
+    assert folded.weights != encoder.weights
+
+
+def test_the_whitened_probe_reaches_the_optimum_of_logistic_regression(tmp_path, backbone):
+    random, labels, rows = np.random.default_rng(0), np.arange(90) % 3, np.arange(90)
+    features = (random.normal(size=(90, 6)) + np.eye(6)[labels]) @ random.random((6, 6)) + 20
+    sample = torch.tensor(features, dtype=torch.float32)
+    probe = RegularisedProbe(sample, 3, whiten=True, l2=2)
+    settings = MovlSettings(strategy="lp", epochs=150, batch_size=90, learning_rate=0.2)
+    with Backbone(load_encoder(backbone), CPU, "fp32") as runner:
+        learner = Learner(runner, probe, settings)
+        learner.load_state_dict = lambda _: None  # the last epoch, and not the most accurate
+        Fit(learner, Examples(None, labels, sample.numpy()), rows, rows, tmp_path / "c").run()
+    exact = LogisticRegression(C=1 / (4 * features.var(0).mean()), tol=1e-8, max_iter=10_000)
+    expected = exact.fit(features, labels).predict_proba(features)
+    assert np.allclose(probe.probabilities(sample), expected, atol=0.01)
+    assert np.allclose(probe.plain().probabilities(sample), expected, atol=0.01)
+
+
+def test_views_are_the_eight_symmetries_in_other_stains():
+    pixels = np.full((2, 3, 3), 128, np.uint8)
+    pixels[0, 0], pixels[0, 1] = 255, 0
+    rows = np.arange(100)
+    views = list(map(augmented(lambda _: pixels, rows, np.random.default_rng(0)), rows))
+    assert len({(view.shape, view.argmax(), view.argmin()) for view in views}) == 8
+    assert all((view == 255).sum() == (view == 0).sum() == 3 for view in views)
+    colours = np.array([np.median(view, (0, 1)) for view in views])
+    assert 100 <= colours.min() < 110 and 145 < colours.max() <= 154
+    assert np.ptp(colours, axis=1).mean() > 4
 
 
 def test_full_steps_as_plain_autograd_on_a_transformer(tmp_path, backbone):
@@ -213,8 +295,10 @@ def test_full_resumes_in_any_memory_layout(tmp_path, monkeypatch, backbone, layo
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_the_gradient_on_cuda_agrees_with_the_cpu(precision):
-    fast, plain = gradients(small("resnet18", 64), precision, device=torch.device("cuda", 0))
+    cuda = torch.device("cuda", 0)
+    fast, plain = gradients(small("resnet18", 64), precision, device=cuda, prompt="deep")
     assert torch.cosine_similarity(fast[1], plain[1], 0) > 0.9
+    assert torch.cosine_similarity(fast[3], plain[3], 0) > 0.9
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -302,7 +386,12 @@ def test_the_schedule_and_the_default_rates():
     resnet, vit = load_encoder("resnet18"), load_encoder(VIT)
     large = replace(vit, name="clip-vit-l14")
     asked = [("mix", resnet), ("full", resnet), ("full", vit), ("mix", large), ("lp", large)]
-    assert [default_learning_rate(*pair) for pair in asked] == [0.01, 5e-4, 1e-4, 0.1, 0.01]
+    for preset, expected in {
+        "default": [0.01, 5e-4, 1e-4, 0.01, 0.01],
+        "paper": [0.01, 0.01, 1e-4, 0.1, 0.01],
+    }.items():
+        pairs = [(MovlSettings(preset=preset, strategy=name), encoder) for name, encoder in asked]
+        assert [default_learning_rate(*pair) for pair in pairs] == expected
 
 
 @torch.no_grad()

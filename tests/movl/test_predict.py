@@ -20,6 +20,7 @@ from toolkit.embedding.registry import load_encoder
 from toolkit.models.mil.heads import settings_for
 from toolkit.models.movl.adapted import load_adapted
 from toolkit.models.movl.data.source import ImageSource
+from toolkit.models.movl.offsets import with_offsets
 from toolkit.tables.options import LabelOptions
 from toolkit.tiling.step import tile
 from toolkit.workflows import train as slide_models
@@ -61,6 +62,8 @@ def test_slides_tiles_and_features_give_the_scored_rows(tmp_path, run, tiled, fe
         both = scored.join(table, on="image_id")
         assert len(both) == len(scored)
         assert np.allclose(both["p_Left"], both["p_Left_right"], atol=1e-4)
+        assert both["unfamiliar"].to_list() == both["unfamiliar_right"].to_list()
+        assert both["unfamiliar"].is_not_null().all()
 
 
 def test_every_input_gets_a_row_and_failures_set_the_status(tmp_path, run, backbone):
@@ -96,11 +99,13 @@ def test_another_backbone_or_scale_is_refused(tmp_path, run, tiled, backbone):
 @torch.no_grad()
 def test_a_run_embeds_with_its_prompt_and_says_so(run, features, backbone):
     adapted, plain = load_adapted(runs.read_model(run), run, backbone), load_encoder(backbone)
-    pixels = torch.from_numpy(picture("red", 0, (24, 24)))[None]
+    pixels = torch.from_numpy(picture("red", 0, (32, 32)))[None]
     normalise = Normalise(plain)
     images = pixels.permute(0, 3, 1, 2) * normalise.scale + normalise.shift
     found = Frozen(adapted.encoder(), torch.device("cpu"), "fp32")(pixels)
-    assert torch.allclose(found, plain.module(adapted.prompt(images)), atol=1e-4)
+    shifted = with_offsets(plain, torch.tensor(adapted.model.weights["offsets"]))
+    assert torch.allclose(found, shifted.module(adapted.prompt(images)), atol=1e-4)
+    assert not torch.allclose(found, plain.module(adapted.prompt(images)), atol=1e-2)
 
     fingerprint = Dataset(features).recipe.fingerprint()
     assert "MoVL" in fingerprint["architecture"]

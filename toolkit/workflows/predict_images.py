@@ -22,6 +22,8 @@ from toolkit.models.movl.data.images import Images
 from toolkit.models.movl.data.inputs import sort_inputs
 from toolkit.models.movl.data.pixels import to_8_bits
 from toolkit.models.movl.data.tables import tile_id
+from toolkit.models.movl.learner import FEATURE_ROWS
+from toolkit.models.movl.scores import Scores
 from toolkit.report.heatmaps import HeatMaps, Painter
 from toolkit.tasks.registry import task_of
 from toolkit.workflows.replay import NewData
@@ -71,15 +73,15 @@ def _classify_images(adapted: Adapted, images: Images, device: str) -> pl.DataFr
     rows, chosen = np.arange(len(ids)), choose_device(device)
     with Backbone(adapted.backbone, chosen, adapted.precision) as runner:
         features = runner.features(read, rows, adapted.prompt)
-        probabilities = np.concatenate([adapted.probe.probabilities(f.cpu()) for f in features])
-    probabilities[list(problems)] = np.nan
+        scores = Scores.of(features, adapted.probe, adapted.familiarity)
+    scores.probabilities[list(problems)] = np.nan
     columns = {
         "image_id": ids,
         "status": ["failed" if at in problems else "ok" for at in rows.tolist()],
         "message": [problems.get(at) for at in rows.tolist()],
     }
     about = pl.DataFrame(columns, schema=dict.fromkeys(columns, pl.String))
-    return about.hstack(task_of(adapted.model.metadata).columns(probabilities))
+    return _with_scores(about, adapted, scores)
 
 
 def _features(adapted: Adapted, source: Sequence[Path], out: Path, new: NewData) -> Dataset:
@@ -115,7 +117,7 @@ def _classify_tiles(
     """A row for each tile, or one row that says why there are none."""
     name, status, message = slide.slide_id, slide.status, slide.message
     ids, coords = [name], pl.DataFrame([[None, None]], {"x": pl.Int64, "y": pl.Int64}, orient="row")
-    probabilities = np.full((1, len(adapted.model.metadata.classes)), np.nan)
+    scores = Scores(np.full((1, len(adapted.model.metadata.classes)), np.nan))
     if status == "ok":
         try:
             tensors = features.tensors(slide)
@@ -123,9 +125,10 @@ def _classify_tiles(
             status, message = "failed", str(error)
             log.warning(f"predict failed on {name}: {message}")
         else:
-            probabilities = adapted.probe.probabilities(torch.tensor(tensors["features"]))
+            parts = torch.tensor(tensors["features"]).split(FEATURE_ROWS)
+            scores = Scores.of(parts, adapted.probe, adapted.familiarity)
             if painter:
-                painter.probabilities(slide, tensors["coords"], probabilities)
+                painter.probabilities(slide, tensors["coords"], scores.probabilities)
             coords = pl.DataFrame(tensors["coords"], coords.schema, orient="row")
             ids, message = [tile_id(name, x, y) for x, y in coords.iter_rows()], ""
     about = coords.with_columns(
@@ -134,4 +137,9 @@ def _classify_tiles(
         status=pl.lit(status),
         message=pl.lit(message or None, pl.String),
     )
-    return about.hstack(task_of(adapted.model.metadata).columns(probabilities))
+    return _with_scores(about, adapted, scores)
+
+
+def _with_scores(about: pl.DataFrame, adapted: Adapted, scores: Scores) -> pl.DataFrame:
+    columns = task_of(adapted.model.metadata).columns(scores.probabilities)
+    return about.hstack(columns).with_columns(scores.unfamiliar)

@@ -3,10 +3,11 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryFile, gettempdir
 from typing import Any
 
 from formats.errors import Refused
+from formats.paths import as_path, in_bucket
 from formats.recipe import validate
 from formats.run import is_run, read_metrics
 from toolkit.models.movl.data.source import ImageSource
@@ -40,12 +41,12 @@ def train_movl(
     if "backbone" in options:
         options["backbone"] = str(options["backbone"])
     given = source if isinstance(source, ImageSource) else ImageSource(images=source)
-    source, out = with_options(given, options), Path(out)
+    source, out = with_options(given, options), as_path(out)
     source = replace(source, label_options=with_options(source.label_options, options))
     validate(settings := with_options(settings or MovlSettings(), options))
     if "" in settings.class_text.values():
         raise Refused("--class-text needs a phrase for each class that it names.")
-    if is_run(Path(settings.backbone.partition("@")[0])):
+    if is_run(as_path(settings.backbone.partition("@")[0])):
         raise Refused("--backbone is itself a run. Give the backbone that it was made from.")
     if len(settings.phases) > settings.epochs:
         raise Refused(f"--strategy {settings.strategy} has two phases. Give it 2 epochs or more.")
@@ -68,6 +69,8 @@ def train_movl(
 
 def scratch_folder(out: Path) -> Path:
     """Beside the output, as the system's temporary folder is often small or held in memory."""
+    if in_bucket(out):
+        return Path(gettempdir())
     folder = out if out.is_dir() else out.parent
     try:
         folder.mkdir(parents=True, exist_ok=True)

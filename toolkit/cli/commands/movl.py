@@ -8,6 +8,7 @@ from toolkit.cli.options import PATH, Option, Options, choice
 from toolkit.models.movl import settings as movl
 
 MOVL_METHOD: Options = {
+    "preset": Option(choice(movl.Preset), "paper is the recipe as published.", default="default"),
     "backbone": Option(str, "resnet18, resnet50, clip-vit-b32, or any other encoder.", "NAME"),
     "strategy": Option(
         choice(movl.Strategy),
@@ -15,11 +16,20 @@ MOVL_METHOD: Options = {
         "whole backbone.",
     ),
     "epochs": Option(int, "Passes over the training images.", "N"),
-    "prompt": Option(choice(movl.PromptKind), "Where the prompt goes."),
+    "prompt": Option(
+        choice(movl.PromptKind),
+        "Where the prompt goes. deep is a border, and an offset in every normalisation layer.",
+        default="deep",
+    ),
     "prompt_size": Option(int, "The border's or patch's width in pixels.", "N"),
     "init": Option(choice(movl.Init), "How the prompt is initialised."),
     "loss": Option(choice(movl.Loss), "ce is plain cross-entropy."),
     "alpha": Option(float, "The weight of the joint loss's discrepancy term.", "X"),
+    "augment": Option(
+        bool, "Flip, rotate and recolour training images.", default="on", negatable=True
+    ),
+    "whiten": Option(bool, "Train the probe on whitened features.", default="on", negatable=True),
+    "l2": Option(float, "The weight of the probe's L2 penalty.", "X", "10"),
     "matching": Option(
         choice(movl.Matching), "For vp: how ImageNet's classes are matched to yours."
     ),

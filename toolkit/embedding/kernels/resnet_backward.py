@@ -1,7 +1,8 @@
 """The gradient of a frozen ResNet with respect to a pattern that is added to every image.
 
 Frozen weights need no gradient, so the backward pass is only convolutions with transposed weights,
-packed once. The pattern is shared, so the stem's backward pass runs once for all images.
+packed once. The pattern is shared, so the stem's backward pass runs once for all images. Offsets to
+the batch norms' biases get their gradient on the way, as a sum over pixels.
 """
 
 from typing import Any
@@ -28,10 +29,20 @@ class PromptedResNet:
             ([ConvBackward(conv) for conv in convs], shortcut and ConvBackward(shortcut))
             for convs, shortcut in self._blocks
         ]
+        convs = [conv for convs, shortcut in self._blocks for conv in (*convs, shortcut) if conv]
+        self._biases = [(conv.bias, conv.bias.float().clone()) for conv in (self._stem, *convs)]
+        self._offsets: Tensor | None = None
+
+    def shift_biases(self, offsets: Tensor) -> None:
+        """`offsets` has a value for each channel of each batch norm, in the network's order."""
+        self._offsets = offsets
+        parts = offsets.detach().split([len(bias) for bias, _ in self._biases])
+        for (bias, original), part in zip(self._biases, parts, strict=True):
+            bias.copy_(original + part)
 
     def __call__(self, images: Tensor, pattern: Tensor | None = None) -> Tensor:
         if pattern is not None and pattern.requires_grad:
-            features: Tensor = _Differentiable.apply(self, images, pattern)
+            features: Tensor = _Differentiable.apply(self, images, pattern, self._offsets)
             return features
         return _pooled(self.forward(images if pattern is None else images + pattern))
 
@@ -45,11 +56,18 @@ class PromptedResNet:
                 outputs.append(conv(outputs[-1], skip if conv is convs[-1] else None))
         return outputs
 
-    def backward(self, outputs: list[Tensor], grad_features: Tensor, pattern: Tensor) -> Tensor:
-        """The pattern's gradient. Images whose feature gradient is zero are skipped."""
-        rows = grad_features.any(1).nonzero()[:, 0]
+    def backward(
+        self, outputs: list[Tensor], grad_features: Tensor, pattern: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The pattern's gradient and the offsets'. Images with no feature gradient are skipped."""
+        rows, offsets = grad_features.any(1).nonzero()[:, 0], self._offsets
         if not len(rows):
-            return torch.zeros_like(pattern)
+            return torch.zeros_like(pattern), None if offsets is None else torch.zeros_like(offsets)
+        grad_biases: list[Tensor] = []
+
+        def sum_for_bias(gradient: Tensor) -> None:
+            if offsets is not None:
+                grad_biases.append(gradient.permute(0, 2, 3, 1).flatten(0, 2).sum(0))
 
         def pop_output() -> Tensor:
             output = outputs.pop().permute(0, 2, 3, 1)
@@ -64,29 +82,36 @@ class PromptedResNet:
         )
         for convs, shortcut in reversed(self._blocks_backward):
             inner = gradient
+            sum_for_bias(gradient)
+            if shortcut:
+                sum_for_bias(gradient)
             for conv in convs[:0:-1]:
                 x = pop_output()
                 inner = _relu_backward(conv(inner, x), x)
+                sum_for_bias(inner)
             x = pop_output()
             skip = shortcut(gradient, x) if shortcut else gradient
             gradient = _relu_backward(convs[0](inner, x, skip), x)
+        sum_for_bias(gradient)
         grad_pattern: Tensor = self._stem_backward(
             _max_pool_backward(gradient, pop_output()), pattern
         )
-        return grad_pattern.float()
+        return grad_pattern.float(), torch.cat(grad_biases[::-1]).float() if grad_biases else None
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, network: PromptedResNet, images: Tensor, pattern: Tensor) -> Tensor:
+    def forward(
+        context: Any, network: PromptedResNet, images: Tensor, pattern: Tensor, _: Tensor | None
+    ) -> Tensor:
         outputs = network.forward(images + pattern)
         context.saved = network, outputs, pattern
         return _pooled(outputs)
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[None, None, Tensor]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         network, outputs, pattern = context.saved
-        return None, None, network.backward(outputs, gradients[0], pattern)
+        return None, None, *network.backward(outputs, gradients[0], pattern)
 
 
 def _pooled(outputs: list[Tensor]) -> Tensor:

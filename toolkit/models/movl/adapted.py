@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import msgspec
 import torch
 from torch import Tensor, nn
 
@@ -15,15 +14,20 @@ from formats.recipe import Precision
 from formats.tensors import Array
 from toolkit.embedding.encoder import Encoder, Normalise
 from toolkit.embedding.registry import LOCAL, load_encoder
+from toolkit.models.movl.offsets import with_offsets
 from toolkit.models.movl.probe import Probe, blank_probe
 from toolkit.models.movl.prompt import Prompt, build_prompt
 from toolkit.models.movl.seen import saw
 from toolkit.models.movl.settings import MOVL, MovlSettings
+from toolkit.tasks.familiarity import Familiarity
 
 
 @dataclass(frozen=True)
 class Adapted:
-    """`backbone` is frozen or, after `full`, tuned. `white` is the top of the 16-bit range."""
+    """`backbone` holds a deep prompt's offsets, or what `full` tuned.
+
+    `white` is the top of the 16-bit range.
+    """
 
     model: ModelFile
     settings: MovlSettings
@@ -31,6 +35,7 @@ class Adapted:
     prompt: Prompt | None
     probe: Probe
     white: int
+    familiarity: Familiarity | None
 
     @property
     def precision(self) -> Precision:
@@ -67,7 +72,7 @@ def load_adapted(model: ModelFile, run: Path, backbone: str | None = None) -> Ad
             f"{backbone or base.encoder} has {encoder.weights:.12} or prepares images in another "
             f"way. The original backbone is needed. {remedy}"
         )
-    settings = msgspec.convert(metadata.settings, MovlSettings)
+    settings = MovlSettings.from_stored(metadata.settings)
     if settings.strategy == "full":
         module, head = copy.deepcopy((encoder.module, encoder.head))
         own = list(module.state_dict().values())
@@ -75,6 +80,8 @@ def load_adapted(model: ModelFile, run: Path, backbone: str | None = None) -> Ad
         for part, values in zip(own, tuned, strict=True):
             part.copy_(values.view_as(part))
         encoder = replace(encoder, module=module, head=head)
+    if "offsets" in model.weights:
+        encoder = with_offsets(encoder, torch.tensor(model.weights["offsets"]))
     prompt, probe = (
         build_prompt(settings, encoder.size),
         blank_probe(base.dim, len(metadata.classes)),
@@ -82,13 +89,14 @@ def load_adapted(model: ModelFile, run: Path, backbone: str | None = None) -> Ad
     _restore(probe, model, "probe.")
     if prompt:
         _restore(prompt, model, "prompt.")
-    return Adapted(model, settings, encoder, prompt, probe, int(metadata.settings["white"]))
+    white, usual = int(metadata.settings["white"]), Familiarity.from_tensors(model.weights)
+    return Adapted(model, settings, encoder, prompt, probe, white, usual)
 
 
 def prompt_picture(model: ModelFile) -> Array:
     """The learned prompt as RGB around grey. It needs no backbone."""
-    recipe, settings = model.metadata.recipe, msgspec.convert(model.metadata.settings, MovlSettings)
-    assert recipe.embedding
+    recipe, settings = model.metadata.recipe, MovlSettings.from_stored(model.metadata.settings)
+    assert recipe.embedding and settings.prompt
     height, width = map(int, recipe.embedding.preprocessing.split()[0].split("x"))
     prompt = Prompt(settings.prompt, settings.prompt_size, (height, width))
     _restore(prompt, model, "prompt.")

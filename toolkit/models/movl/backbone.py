@@ -23,6 +23,7 @@ from toolkit.embedding.kernels.fallback import has_bf16_instructions, has_fused_
 from toolkit.embedding.kernels.resnet import is_fusable_resnet
 from toolkit.embedding.kernels.resnet_backward import PromptedResNet
 from toolkit.models.movl.data.pixels import Read
+from toolkit.models.movl.offsets import ShiftedBiases
 from toolkit.models.movl.prompt import Prompt
 from toolkit.models.movl.settings import BATCH_SIZE
 
@@ -46,6 +47,7 @@ class Backbone:
         self.dtype, self._exact = DTYPES[self.precision], precision == "fp32"
         self._resizers: dict[tuple[int, int], Normalise] = {}
         self._fused: PromptedResNet | None = None
+        self._shifted: ShiftedBiases | None = None
         self.module: nn.Module = encoder.module
         model, on_cpu = getattr(encoder.module, "model", None), device.type == "cpu"
         cpu_size = TUNED_CPU_MICRO_BATCH if tuned else CPU_MICRO_BATCH
@@ -102,6 +104,14 @@ class Backbone:
             with torch.autocast(self.device.type, self.dtype, self.precision != "fp32"):
                 features = self.module(images.contiguous(memory_format=torch.channels_last))
         return features.float()
+
+    def shift_biases(self, offsets: Tensor) -> None:
+        """Add a deep prompt's offsets in all later calls. Call it again when they have changed."""
+        if self._fused:
+            self._fused.shift_biases(offsets)
+        else:
+            self._shifted = self._shifted or ShiftedBiases(self.module)
+            self._shifted(offsets)
 
     @property
     def can_skip_backward(self) -> bool:

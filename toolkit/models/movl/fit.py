@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,8 @@ import msgspec
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
-from torch import Tensor
+from safetensors.torch import load, save
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from formats.errors import Refused
@@ -21,6 +20,8 @@ from formats.files import write_bytes
 from formats.tensors import Array
 from toolkit.batch.progress import SECONDS_BETWEEN_LINES
 from toolkit.models.movl.learner import Examples, Learner
+from toolkit.models.movl.probe import RegularisedProbe
+from toolkit.models.movl.rates import OFFSETS_SHARE
 from toolkit.models.movl.settings import Phase
 
 log = logging.getLogger(__name__)
@@ -70,13 +71,13 @@ class Fit:
         interval = SECONDS_BETWEEN_CHECKPOINTS * max(size / SMALL_MODEL, 1)
         for phase, epochs in self.settings.phases:
             steps = range(first, first := first + epochs * self.per_epoch)
-            optimiser = _fused_adamw(self.learner.trained(phase).values())
+            optimiser = _fused_adamw(self.learner.trained(phase))
             if steps.start < self.history.step < steps.stop:
                 _restore(optimiser, saved)
             for step in range(max(steps.start, self.history.step), steps.stop):
-                optimiser.param_groups[0]["lr"] = self.rate * schedule(
-                    step - steps.start, len(steps)
-                )
+                rate = self.rate * schedule(step - steps.start, len(steps))
+                for group in optimiser.param_groups:
+                    group["lr"] = rate * group["share"]
                 self._step(phase, optimiser)
                 if self.history.step % self.per_epoch == 0:
                     self._end_epoch(phase)
@@ -98,7 +99,9 @@ class Fit:
                 f"The loss is not finite in epoch {epoch + 1}. Lower --learning-rate or use "
                 "--precision fp32, with another --out."
             )
-        gradients = [p.grad for p in optimiser.param_groups[0]["params"]]
+        if phase != "vp" and isinstance(probe := self.learner.probe, RegularisedProbe):
+            (probe.penalty() / len(self.train)).backward()
+        gradients = [p.grad for p in _parameters(optimiser)]
         if torch.nn.utils.get_total_norm(gradients, math.inf).isfinite():  # fp16 can overflow
             optimiser.step()
         history.step += 1
@@ -162,7 +165,7 @@ class Fit:
         if not self.checkpoint.exists():
             return {}
         try:
-            saved = load_file(self.checkpoint)
+            saved = load(self.checkpoint.read_bytes())
         except SafetensorError as error:
             raise Refused(
                 f"{self.checkpoint} is damaged ({error}). Delete it to start over."
@@ -174,10 +177,19 @@ class Fit:
         return saved
 
 
-def _fused_adamw(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
-    optimiser = torch.optim.AdamW(parameters, weight_decay=0, fused=True)
+def _fused_adamw(parameters: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
+    others = dict(parameters)
+    offsets = others.pop("offsets", None)
+    groups: list[dict[str, Any]] = [{"params": list(others.values()), "share": 1.0}]
+    if offsets is not None:
+        groups.append({"params": [offsets], "share": OFFSETS_SHARE})
+    optimiser = torch.optim.AdamW(groups, weight_decay=0, fused=True)
     optimiser.register_step_pre_hook(_match_layouts)
     return optimiser
+
+
+def _parameters(optimiser: torch.optim.Optimizer) -> list[Any]:
+    return [parameter for group in optimiser.param_groups for parameter in group["params"]]
 
 
 def _match_layouts(optimiser: torch.optim.Optimizer, *_: object) -> None:
@@ -185,7 +197,7 @@ def _match_layouts(optimiser: torch.optim.Optimizer, *_: object) -> None:
 
     A convolution's gradient is channels-last if its input is, and restored moments are contiguous.
     """
-    for parameter in optimiser.param_groups[0]["params"]:
+    for parameter in _parameters(optimiser):
         parameter.grad = _laid_out_like(parameter, parameter.grad)
         state = optimiser.state[parameter]
         for moment in state.keys() - {"step"}:
@@ -199,7 +211,7 @@ def _laid_out_like(parameter: Tensor, values: Tensor) -> Tensor:
 
 
 def _restore(optimiser: torch.optim.Optimizer, saved: dict[str, Tensor]) -> None:
-    count = len(optimiser.param_groups[0]["params"])
+    count = len(_parameters(optimiser))
     state = {
         at: moments for at in range(count) if (moments := _with_prefix(f"optimiser.{at}.", saved))
     }

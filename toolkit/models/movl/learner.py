@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from formats.tensors import Array
+from toolkit.models.movl.augment import augmented
 from toolkit.models.movl.backbone import Backbone
 from toolkit.models.movl.data.pixels import Read
 from toolkit.models.movl.losses import LOSSES, probability_of
+from toolkit.models.movl.offsets import count_offsets
 from toolkit.models.movl.probe import Probe
 from toolkit.models.movl.prompt import build_prompt
 from toolkit.models.movl.settings import MovlSettings, Phase
@@ -49,13 +51,18 @@ class Learner(nn.Module):
 
     def __init__(self, runner: Backbone, probe: Probe, settings: MovlSettings) -> None:
         super().__init__()
+        settings = settings.filled()
         self.runner, self.settings, self.probe = runner, settings, probe
         self.prompt = build_prompt(settings, runner.encoder.size)
+        is_deep = self.prompt and settings.prompt == "deep"
+        count = count_offsets(runner.encoder.module) if is_deep else 0
+        self.offsets = nn.Parameter(torch.zeros(count)) if count else None
         self.backbone = runner.module if settings.strategy == "full" else None
         self.to(runner.device)
 
     def trained(self, phase: Phase) -> dict[str, nn.Parameter]:
-        parts = {"lp": ("probe",), "vp": ("prompt",)}.get(phase, ("probe", "prompt", "backbone"))
+        prompt = ("prompt", "offsets")
+        parts = {"lp": ("probe",), "vp": prompt}.get(phase, ("probe", *prompt, "backbone"))
         return {name: p for name, p in self.named_parameters() if name.startswith(parts)}
 
     def backward(self, phase: Phase, data: Examples, batch: Array, random: Generator) -> float:
@@ -86,7 +93,9 @@ class Learner(nn.Module):
         else:
             # Gradients are summed in order, so the result does not depend on thread timing.
             micro_batches = self.runner.micro_batches(batch)
-            results = self.runner.map(through_backbone, data.read, micro_batches, self.prompt)
+            read = augmented(data.read, batch, random) if self.settings.augment else data.read
+            self._apply_offsets()
+            results = self.runner.map(through_backbone, read, micro_batches, self.prompt)
             totals = next(results)
             for more in results:
                 totals = [total + part for total, part in zip(totals, more, strict=True)]
@@ -108,12 +117,19 @@ class Learner(nn.Module):
         loss = LOSSES[self.settings.loss]
         return loss(self.probe(features), reference, labels, self.settings.alpha)
 
+    def _apply_offsets(self) -> None:
+        if self.offsets is not None:
+            self.runner.shift_biases(self.offsets)
+
     @torch.no_grad()
-    def probabilities(self, phase: Phase, data: Examples, rows: Array) -> Array:
+    def features(self, phase: Phase, data: Examples, rows: Array) -> Iterator[Tensor]:
+        """What the probe sees of `rows`, a part at a time."""
         self.eval()
-        features = (
-            (chunk.to(self.runner.device) for chunk, _ in data.plain_chunks(rows))
-            if phase == "lp"
-            else self.runner.features(data.read, rows, self.prompt)
-        )
+        if phase == "lp":
+            return (chunk.to(self.runner.device) for chunk, _ in data.plain_chunks(rows))
+        self._apply_offsets()
+        return self.runner.features(data.read, rows, self.prompt)
+
+    def probabilities(self, phase: Phase, data: Examples, rows: Array) -> Array:
+        features = self.features(phase, data, rows)
         return np.concatenate([self.probe.probabilities(part) for part in features])

@@ -14,6 +14,7 @@ from toolkit.models.movl.settings import Matching
 
 TEMPLATE = "This is a photo of a {}"
 CLIP_SCALE = 100.0
+WHITENING_FLOOR = 3.0  # in mean variances: directions that hardly vary are not magnified
 
 
 class Probe(nn.Module):
@@ -33,6 +34,42 @@ class Probe(nn.Module):
     @torch.no_grad()
     def probabilities(self, features: Tensor) -> Array:
         return self.forward(features).double().softmax(1).cpu().numpy()
+
+
+class RegularisedProbe(Probe):
+    """A blank probe that is prepared for training on features like `sample`.
+
+    With `whiten` it learns on centred, decorrelated features. That is the same linear model, but
+    Adam finds its optimum in far fewer steps. `l2` weighs a penalty against one image's loss.
+    """
+
+    centre: Tensor
+    basis: Tensor
+
+    def __init__(self, sample: Tensor, n_classes: int, *, whiten: bool, l2: float) -> None:
+        dim = sample.shape[1]
+        super().__init__(torch.zeros(n_classes, dim), torch.zeros(n_classes))
+        variance = max(float(sample.var(0, correction=0).mean()), 1e-12)
+        centre, basis = torch.zeros(dim), torch.eye(dim)
+        if whiten:
+            variances, axes = torch.linalg.eigh(sample.T.double().cov(correction=0))
+            scaled = axes * (variances + WHITENING_FLOOR * variance).rsqrt()
+            centre, basis = sample.mean(0), (scaled @ axes.T).float()
+        self.register_buffer("centre", centre, persistent=False)
+        self.register_buffer("basis", basis, persistent=False)
+        self._l2 = l2 * variance  # so that the features' scale does not matter
+
+    def forward(self, features: Tensor) -> Tensor:
+        return functional.linear(features - self.centre, self.weight @ self.basis, self.bias)
+
+    def penalty(self) -> Tensor:
+        return self._l2 * (self.weight @ self.basis).square().sum()
+
+    @torch.no_grad()
+    def plain(self) -> Probe:
+        """The same function of the features, as one weight and one bias."""
+        weight = self.weight @ self.basis
+        return Probe(weight, self.bias - weight @ self.centre)
 
 
 def blank_probe(dim: int, n_classes: int) -> Probe:

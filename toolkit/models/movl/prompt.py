@@ -11,13 +11,16 @@ BLANK_VALUE = 0.001
 
 
 class Prompt(nn.Module):
-    """A border or a square patch, `width` pixels wide. `pad` shrinks the image to fit inside it."""
+    """A border or a square patch, `width` pixels wide. `pad` shrinks the image to fit inside it.
+
+    Of a `deep` prompt this is the border. The `Learner` holds its offsets.
+    """
 
     indices: Tensor
 
     def __init__(self, kind: PromptKind, width: int, size: tuple[int, int]) -> None:
         super().__init__()
-        is_border = kind in ("pad", "overlay")
+        is_border = kind in ("deep", "pad", "overlay")
         if width > (widest := (min(size) - 1) // 2 if is_border else min(size)):
             raise Refused(
                 f"A prompt of {width} pixels does not fit the backbone's {size[0]} × {size[1]}. "
@@ -55,6 +58,7 @@ def build_prompt(settings: MovlSettings, size: tuple[int, int]) -> Prompt | None
     """The prompt that a run starts from, if its strategy has one."""
     if not settings.prompted:
         return None
+    assert settings.prompt
     prompt = Prompt(settings.prompt, settings.prompt_size, size)
     if settings.init == "random":
         nn.init.normal_(prompt.values, generator=torch.Generator().manual_seed(settings.seed))

@@ -13,23 +13,35 @@ from formats.model import ModelFile, ModelMetadata
 from formats.recipe import Recipe
 from formats.run import COST, CURVES, PREDICTIONS
 from formats.tensors import Array
+from toolkit.cohort.folds import codes
 from toolkit.cohort.seen import remembering
 from toolkit.embedding.step import describe
 from toolkit.models.cost import cost
 from toolkit.models.movl.data.study import ImageStudy
 from toolkit.models.movl.fit import History
 from toolkit.models.movl.learner import Learner
+from toolkit.models.movl.probe import RegularisedProbe
+from toolkit.models.movl.scores import Scores
 from toolkit.models.movl.settings import MOVL
 from toolkit.tables.ids import tcga_patient
 from toolkit.tables.writing import write_csv
 from toolkit.tasks.evaluation import evaluate
+from toolkit.tasks.familiarity import MIN_PATIENTS, Familiarity
 from toolkit.tasks.task import HeldOut
 
 MAX_LISTED = 1000
 _CAUSES = {"slides_without_label": "unlabelled", "empty_or_failed": "empty_or_failed_slides"}
 
 
-def model_file(learner: Learner, study: ImageStudy) -> ModelFile:
+def familiarity(study: ImageStudy, rows: Array, features: Array) -> Familiarity | None:
+    """What is usual for the run's features, which is all that it has of a feature dataset."""
+    patients = study.cohort.patients[rows]
+    if len(set(patients)) < MIN_PATIENTS:  # a few slides' tiles: the slides stand for hospitals
+        return Familiarity.fit(features, np.arange(len(rows)), patients)
+    return Familiarity.fit(features, patients, codes([study.cohort.rows[at].site for at in rows]))
+
+
+def model_file(learner: Learner, study: ImageStudy, usual: Familiarity | None) -> ModelFile:
     """The recipe's `embedding` describes the backbone as it was before training."""
     backbone, images = describe(learner.runner.encoder, learner.runner.dim), study.images
     metadata = ModelMetadata(
@@ -39,7 +51,11 @@ def model_file(learner: Learner, study: ImageStudy) -> ModelFile:
         recipe=Recipe(tiling=images.tiling, embedding=backbone),
         settings=msgspec.to_builtins(learner.settings) | {"white": study.white},
     )
-    weights = {name: tensor.cpu().numpy() for name, tensor in learner.state_dict().items()}
+    state = learner.state_dict()
+    if isinstance(learner.probe, RegularisedProbe):
+        state |= learner.probe.plain().state_dict(prefix="probe.")
+    weights = {name: tensor.cpu().numpy() for name, tensor in state.items()}
+    weights |= usual.tensors() if usual else {}
     if tuned := [
         weights.pop(name).ravel() for name in list(weights) if name.startswith("backbone")
     ]:
@@ -59,16 +75,16 @@ def write_results(
     out: Path,
     study: ImageStudy,
     history: History,
-    probabilities: Array,
+    scores: Scores,
     seed: int,
     device: torch.device,
 ) -> dict[str, Any]:
-    """Write a run's tables from the test images' probabilities, and return its metrics."""
+    """Write a run's tables from the test images' scores, and return its metrics."""
     cohort, test = study.cohort, study.rows("test")
     rows, once = [cohort.rows[at] for at in test], np.zeros(len(test), np.int64)
     held_out = HeldOut(
         targets=study.labels[test, None],
-        predictions=probabilities,
+        predictions=scores.probabilities,
         patients=cohort.patients[test],
         folds=once,
         repeats=once,
@@ -82,7 +98,8 @@ def write_results(
         "label": [row.label for row in rows],
     }
     table = pl.DataFrame(columns, schema=dict.fromkeys(columns, pl.String))
-    write_csv(table.hstack(study.task.columns(probabilities)), out / PREDICTIONS)
+    table = table.hstack(study.task.columns(scores.probabilities))
+    write_csv(table.with_columns(scores.unfamiliar), out / PREDICTIONS)
 
     curve = pl.DataFrame(history.curve).select(pl.lit(MOVL).alias("model"), pl.all())
     write_csv(curve, out / CURVES)
@@ -94,6 +111,7 @@ def write_results(
         "best_epoch": history.best_epoch,
         "val_accuracy": history.curve[history.best_epoch - 1]["val_accuracy"],
         **evaluate(study.task, held_out, pooled=True, seed=seed),
+        "n_unfamiliar": None if scores.flags is None else int(scores.flags.sum()),
         "cohort": cohort.summary,
         "n_left_out": {cause: len(ids) for cause, ids in left_out.items()},
         # Whole slides of unlabelled tiles are common, and their ids would bury the rest.

@@ -1,7 +1,6 @@
 """From a study to a finished run folder."""
 
 import logging
-import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,10 @@ import torch
 from msgspec.structs import asdict, replace
 from torch import nn
 
+from formats.errors import Refused
 from formats.files import atomic, digest
-from formats.run import FOLDS, MODEL
+from formats.paths import local_copy, remove_tree
+from formats.run import FOLDS, MODEL, RUN, read_header
 from formats.run_writer import RunWriter
 from formats.tensors import Array
 from toolkit.batch.devices import choose_device
@@ -23,24 +24,33 @@ from toolkit.models.movl.backbone import Backbone
 from toolkit.models.movl.data.study import ImageStudy
 from toolkit.models.movl.fit import Fit
 from toolkit.models.movl.learner import Examples, Learner
-from toolkit.models.movl.probe import Probe, blank_probe, check_matchable, matched_probe, text_probe
+from toolkit.models.movl.probe import (
+    Probe,
+    RegularisedProbe,
+    blank_probe,
+    check_matchable,
+    matched_probe,
+    text_probe,
+)
 from toolkit.models.movl.prompt import build_prompt
 from toolkit.models.movl.rates import default_learning_rate
-from toolkit.models.movl.results import model_file, write_results
+from toolkit.models.movl.results import familiarity, model_file, write_results
+from toolkit.models.movl.scores import Scores
 from toolkit.models.movl.settings import BATCH_SIZE, MOVL, MovlSettings
 
 log = logging.getLogger(__name__)
 
 CHECKPOINT = "checkpoint.safetensors"
 PLAIN_FEATURES = "plain-{}.npy"
+WHITENING_IMAGES, FAMILIARITY_IMAGES = 8192, 1024
 
 
 def run_study(study: ImageStudy, out: Path, settings: MovlSettings, device: str) -> None:
     chosen_device, encoder = choose_device(device), load_encoder(settings.backbone)
-    settings = _resolved(settings, encoder, study)
+    settings = _resolved(_continuing(settings, out).filled(), encoder, study)
     _check(settings, encoder, study)
     identity = {"model": MOVL, **asdict(settings), "weights": encoder.weights, **study.digests()}
-    run = RunWriter(out, identity, defaults=asdict(MovlSettings()))
+    run = RunWriter(out, identity, defaults=asdict(MovlSettings.from_stored({})))
     run.write(lambda: _train(study, out, settings, encoder, chosen_device, digest(identity)))
 
 
@@ -64,11 +74,29 @@ def _train(
         data = Examples(study.read, study.labels, plain)
         learner = Learner(runner, _first_probe(runner, study, data, settings), settings)
         history = Fit(learner, data, train, val, work / CHECKPOINT).run()
-        probabilities = learner.probabilities(settings.phases[-1][0], data, test)
-    model_file(learner, study).write(out / MODEL)
-    metrics = write_results(out, study, history, probabilities, settings.seed, device)
-    shutil.rmtree(work, ignore_errors=True)
+        phase = settings.phases[-1][0]
+        seen = _sample(study.rows("train", "val"), FAMILIARITY_IMAGES)
+        features = torch.cat([part.cpu() for part in learner.features(phase, data, seen)])
+        usual = familiarity(study, seen, features.numpy())
+        scores = Scores.of(learner.features(phase, data, test), learner.probe, usual)
+    model_file(learner, study, usual).write(out / MODEL)
+    metrics = write_results(out, study, history, scores, settings.seed, device)
+    remove_tree(work)
     return metrics
+
+
+def _continuing(settings: MovlSettings, out: Path) -> MovlSettings:
+    """The call that made a run under release 1 names no preset, and still means the paper's."""
+    stored = read_header(out).settings if (out / RUN).is_file() else {}
+    if stored.get("model") != MOVL or "preset" in stored:
+        return settings
+    if stored.get("strategy") == "full":
+        raise Refused(
+            f"{out} was fine-tuned by release 1, which learnt from scrambled gradients. "
+            "Train again, with another --out."
+        )
+    log.info(f"train: {out} was begun by release 1, whose recipe is now --preset paper")
+    return replace(settings, preset=settings.preset or "paper")
 
 
 def _resolved(settings: MovlSettings, encoder: Encoder, study: ImageStudy) -> MovlSettings:
@@ -76,7 +104,7 @@ def _resolved(settings: MovlSettings, encoder: Encoder, study: ImageStudy) -> Mo
     return replace(
         settings,
         backbone=encoder.name,
-        learning_rate=settings.learning_rate or default_learning_rate(settings.strategy, encoder),
+        learning_rate=settings.learning_rate or default_learning_rate(settings, encoder),
         batch_size=settings.batch_size or study.images.batch_size or BATCH_SIZE,
     )
 
@@ -85,6 +113,15 @@ def _check(settings: MovlSettings, encoder: Encoder, study: ImageStudy) -> None:
     build_prompt(settings, encoder.size)
     if settings.strategy == "vp":
         check_matchable(encoder, study.task.classes, settings.class_text)
+
+
+def _regularised(settings: MovlSettings) -> bool:
+    """`vp` learns no probe, and the features that `full` learns are not known beforehand."""
+    return settings.strategy not in ("vp", "full") and bool(settings.whiten or settings.l2)
+
+
+def _sample(rows: Array, count: int) -> Array:
+    return np.sort(np.random.default_rng(0).permutation(rows)[:count])
 
 
 def _plain_features(
@@ -97,7 +134,7 @@ def _plain_features(
     )
     if strategy.startswith("lp"):
         rows = study.rows("train", "val", *(["test"] if strategy == "lp" else []))
-    elif strategy != "full" and (settings.loss != "ce" or counts_outputs):
+    elif strategy != "full" and (settings.loss != "ce" or counts_outputs or _regularised(settings)):
         rows = study.rows("train")
     else:
         return None
@@ -111,7 +148,8 @@ def _plain_features(
                     log.info(f"train: plain features of {done:,}/{len(rows):,} images")
                     logged = time.monotonic()
             features.flush()
-    return np.asarray(np.load(path, mmap_mode="r"))
+    with local_copy(path) as local:
+        return np.asarray(np.load(local, mmap_mode="r"))
 
 
 @torch.no_grad()
@@ -119,6 +157,9 @@ def _first_probe(
     runner: Backbone, study: ImageStudy, data: Examples, settings: MovlSettings
 ) -> Probe:
     encoder, count = runner.encoder, len(study.task.classes)
+    if _regularised(settings):
+        sample = data.plain_features(_sample(study.rows("train"), WHITENING_IMAGES))
+        return RegularisedProbe(sample, count, whiten=bool(settings.whiten), l2=settings.l2 or 0)
     if settings.strategy != "vp":
         return blank_probe(runner.dim, count)
     if encoder.text:

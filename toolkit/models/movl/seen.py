@@ -1,5 +1,6 @@
 """How a MoVL run recognises the slides whose labels it saw. It has no features to go by."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ def overview_fingerprint(folder: Path) -> Fingerprint | None:
     """From a slide's overview, which is the same under any name, reader and tiling."""
     if not (path := folder / OVERLAY).is_file():
         return None
-    with Image.open(path) as overlay:
+    with Image.open(io.BytesIO(path.read_bytes())) as overlay:
         colours = np.asarray(overlay.convert("RGB").resize((_SIDE, _SIDE), Image.Resampling.BOX))
     # Ratios of colours do not change where the overlay dims what is not tissue.
     logs = np.log1p(colours.astype(np.float64))

@@ -61,7 +61,7 @@ def _is_slide(path: Path, *, has_scale: bool) -> bool:
     if not name.endswith((".tif", ".tiff")):
         return False
     try:
-        with tifffile.TiffFile(path) as tiff:
+        with path.open("rb") as file, tifffile.TiffFile(file) as tiff:
             page = tiff.pages.first
             pixels = page.imagewidth * page.imagelength
             pyramid = page.is_tiled and len(tiff.pages) + len(page.subifds or ()) > 1

@@ -23,7 +23,7 @@ def open_npz(path: Path, scratch: Path, *, labelled: bool = True) -> Images:
     samples: list[Sample] = []
     parts: list[Array] = []
     try:
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             for split in SPLITS:
                 if f"{split}_images.npy" in archive.namelist():
                     images = _mapped(archive, f"{split}_images", scratch)

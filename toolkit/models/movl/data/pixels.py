@@ -22,11 +22,13 @@ FULL_WHITE = 2**16 - 1
 def decode(source: Path | bytes) -> Array:
     """Upright RGB. Transparent parts become white."""
     try:
-        with Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as image:
+        file = source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
+        with file, Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"over {MAX_PIXELS:,} pixels; cut a slide with `toolkit tile`")
-            if isinstance(source, Path) and _is_deep_colour(image):
-                return as_rgb(_decode_deep_colour(source))
+            if _is_deep_colour(image):
+                file.seek(0)
+                return as_rgb(_decode_deep_colour(file.read()))
             ImageOps.exif_transpose(image, in_place=True)
             if not image.mode.startswith(("I", "F")):
                 mode = "RGBA" if image.has_transparency_data else "RGB"
@@ -43,8 +45,8 @@ def _is_deep_colour(image: Image.Image) -> bool:
     return image.mode in ("RGB", "RGBA") and any(";16" in str(tile.args) for tile in tiles)
 
 
-def _decode_deep_colour(path: Path) -> Array:
-    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+def _decode_deep_colour(content: bytes) -> Array:
+    pixels = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None:
         raise ValueError("its data is damaged")
     return pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]

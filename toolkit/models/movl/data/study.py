@@ -10,6 +10,7 @@ import numpy as np
 from formats.dataset import is_dataset
 from formats.errors import Refused, listed, require_exists
 from formats.files import digest
+from formats.paths import as_path
 from formats.tensors import Array
 from toolkit.cohort.cohort import Cohort
 from toolkit.cohort.fingerprints import Fingerprints
@@ -56,7 +57,10 @@ class ImageStudy:
         return self.images.samples[int(self.cohort.kept[at])].slide
 
     def digests(self) -> dict[str, str]:
-        labels, splits = digest([self.cohort.ids, self.cohort.rows]), digest(self.parts.tolist())
+        # Stored runs are known by these fields, whatever else a row comes to hold.
+        fields = ("label", "patient", "site", "split")
+        rows = [{name: getattr(row, name) for name in fields} for row in self.cohort.rows]
+        labels, splits = digest([self.cohort.ids, rows]), digest(self.parts.tolist())
         return {"data": self.data, "labels": labels, "splits": splits}
 
 
@@ -101,13 +105,13 @@ def plan_study(source: ImageSource, seed: int, scratch: Path) -> ImageStudy:
 
 
 def _open(source: ImageSource, scratch: Path) -> Images:
-    path, options = Path(source.images), source.label_options
+    path, options = as_path(source.images), source.label_options
     annotations = optional_path(source.annotations)
     if source.background and not annotations:
         raise Refused("--background names what annotations leave bare. Give --annotations too.")
     require_exists(path)
     if is_dataset(path):
-        return open_tiles(path, source.labels, options, annotations, source.background)
+        return open_tiles(path, source.labels, options, annotations, source.background, scratch)
     if annotations:
         raise Refused(f"--annotations labels tiles, and {path} is no tile dataset. Tile it first.")
     if path.is_dir():

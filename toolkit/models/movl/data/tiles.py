@@ -1,15 +1,21 @@
 """A tile dataset, labelled by a table or by annotations. Tiles are read from their shards."""
 
 import logging
+import os
 import tarfile
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import msgspec
 import numpy as np
 
 from formats.dataset import Dataset, slide_folder
 from formats.errors import Refused, SlideError, listed
+from formats.paths import in_bucket
 from formats.records import Record, Tile
 from formats.tensors import Array
 from toolkit.cohort.classes import class_renames
@@ -30,14 +36,34 @@ log = logging.getLogger(__name__)
 class _Stored:
     x: int
     y: int
-    shard: Path
+    shard: Callable[[int, int], bytes]  # from an offset and a size
     offset: int
     size: int
 
     def read(self) -> Array:
-        with self.shard.open("rb") as file:
-            file.seek(self.offset)
-            return decode(file.read(self.size))
+        return decode(self.shard(self.offset, self.size))
+
+
+class _Shards:
+    """Reads parts of shards. Those in a bucket are copied to one nameless file, for every epoch."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._copies = TemporaryFile(dir=scratch)  # noqa: SIM115
+        weakref.finalize(self, self._copies.close)
+
+    def reader(self, shard: Path) -> Callable[[int, int], bytes]:
+        if not in_bucket(shard):
+            return partial(_read_part, shard)
+        start = self._copies.tell()
+        self._copies.write(shard.read_bytes())
+        self._copies.flush()
+        return lambda offset, size: os.pread(self._copies.fileno(), size, start + offset)
+
+
+def _read_part(path: Path, offset: int, size: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(size)
 
 
 def open_tiles(
@@ -46,6 +72,7 @@ def open_tiles(
     options: LabelOptions,
     annotations: Path | None,
     background: str | None,
+    scratch: Path,
 ) -> Images:
     """With `annotations`, a table gives only each slide's patient, site and split."""
     if labels is None and annotations is None:
@@ -54,7 +81,8 @@ def open_tiles(
     records = [record for record in dataset.records.values() if record.status == "ok"]
     if not records:
         raise Refused(f"{path} holds no tile. Look at its manifest, and tile the slides again.")
-    by_slide = {record.slide_id: _index(dataset, record) for record in records}
+    shards = _Shards(scratch)
+    by_slide = {record.slide_id: _index(dataset, record, shards) for record in records}
     tiles = [tile for own in by_slide.values() for tile in own]
     slides = [name for name, own in by_slide.items() for _ in own]
     ids = [tables.tile_id(slide, t.x, t.y) for slide, t in zip(slides, tiles, strict=True)]
@@ -88,19 +116,20 @@ def open_tiles(
     )
 
 
-def _index(dataset: Dataset, record: Record) -> list[_Stored]:
+def _index(dataset: Dataset, record: Record, shards: _Shards) -> list[_Stored]:
     tiles = []
     for file in (file for file in record.files if file.name.endswith(".tar")):
         try:
-            shard = dataset.checked(record, file)
+            shard = dataset.checked(record, file, fetch=True)
         except SlideError as error:
             raise Refused(str(error)) from error
-        with tarfile.open(shard) as archive, shard.open("rb") as raw:
+        read = shards.reader(shard)
+        with shard.open("rb") as raw, tarfile.open(fileobj=raw) as archive:
             members = archive.getmembers()
             for image, document in zip(members[::2], members[1::2], strict=True):
                 raw.seek(document.offset_data)
                 tile = msgspec.json.decode(raw.read(document.size), type=Tile)
-                tiles.append(_Stored(tile.x, tile.y, shard, image.offset_data, image.size))
+                tiles.append(_Stored(tile.x, tile.y, read, image.offset_data, image.size))
     return tiles
 
 
