@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from toolkit.batch.sharding import Shard as Shard
     from toolkit.cohort.protocol import Protocol as Protocol
     from toolkit.cohort.sources import Sources as Sources
+    from toolkit.embedding.from_module import as_encoder as as_encoder
     from toolkit.models.mil.heads import settings_for as settings_for
     from toolkit.models.movl.data.source import ImageSource as ImageSource
     from toolkit.models.movl.settings import MovlSettings as MovlSettings
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from toolkit.workflows.demo import demo as demo
     from toolkit.workflows.doctor import doctor as doctor
     from toolkit.workflows.embed import embed as embed
+    from toolkit.workflows.embed import encoders as encoders
     from toolkit.workflows.embed import fetch as fetch
     from toolkit.workflows.evaluate import evaluate as evaluate
     from toolkit.workflows.inspection import inspect as inspect
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from toolkit.workflows.predict import Model as Model
     from toolkit.workflows.predict import load_model as load_model
     from toolkit.workflows.predict import predict as predict
+    from toolkit.workflows.recipes import write_recipe as write_recipe
     from toolkit.workflows.removal import remove as remove
     from toolkit.workflows.report import write_report as write_report
     from toolkit.workflows.sharing import merge as merge
@@ -70,6 +73,9 @@ _HOMES = {
     "Model": "toolkit.workflows.predict",
     "load_model": "toolkit.workflows.predict",
     "predict": "toolkit.workflows.predict",
+    "write_recipe": "toolkit.workflows.recipes",
+    "encoders": "toolkit.workflows.embed",
+    "as_encoder": "toolkit.embedding.from_module",
     "remove": "toolkit.workflows.removal",
     "write_report": "toolkit.workflows.report",
     "merge": "toolkit.workflows.sharing",

@@ -19,7 +19,7 @@ def test_a_packed_run_is_the_model_alone(cohort, run, tmp_path):
         assert private.encode() not in packed.read_bytes()
     assert runs.is_run(packed) and not runs.is_run(cohort.labels) and not runs.is_run(cohort.bags)
     assert inspect(packed)["hash"] == inspect(run)["hash"]
-    assert load_file(packed)["classifier.network.head.weight"].shape[0] == 2
+    assert load_file(packed)["classifier.members.0.network.head.weight"].shape[0] == 2
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "folds/repeat0-fold1.safetensors"])

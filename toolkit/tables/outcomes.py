@@ -21,7 +21,7 @@ _DATE = (
     r"(?i)\b((19|20)\d\d[-/]\d\d?\b|(19|20)\d\d[-/.]\d\d?[-/.]\d\d?"
     r"|\d\d?[-/.]\d\d?[-/.](19|20)?\d\d\b|\d\d?/(19|20)\d\d\b"
     rf"|\d\d?[-./ ]*{_MONTH}[-./, ]*\d\d|{_MONTH}[-./ ]+(\d\d?, *)?(19|20)?\d\d\b"
-    r"|(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d$)"
+    r"|^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d$)"
 )
 _DATE_WORDS = frozenset({"date", "dob", "dod", "birthday", "birthdate", "datum", "geburtsdatum"})
 _YES_OR_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}

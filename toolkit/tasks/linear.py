@@ -9,8 +9,10 @@ from scipy.optimize import minimize
 from formats.tensors import Array
 from toolkit.tasks.task import Task
 
-#: How firmly the factor's logarithm and the offsets are held near 0, in samples' worth of loss.
-PRIOR = 1.0
+#: A weak penalty on the offsets and on the rescaled scores' spread keeps separable data finite.
+PRIOR = 0.1
+#: Scores keep at least this spread, so that chance never erases a ranking or turns it over.
+MIN_SPREAD = 0.02
 
 
 @dataclass(frozen=True)
@@ -34,24 +36,23 @@ def fit_linear(
     penalty: float = 1.0,
     start: Linear | None = None,
 ) -> Linear:
-    """Minimise the summed loss, plus `penalty` / 2 times the squared weights.
-
-    The factor stays positive, so that a ranking is never turned over by chance.
-    """
+    """Minimise the summed loss, plus `penalty` / 2 times the squared weights."""
     size, width = len(targets), len(task.outputs)
     inputs = np.zeros((size, 0), np.float32) if features is None else features
     given = np.zeros((size, width)) if scores is None else scores
+    centre = given.mean(axis=0)
+    spread = float((given - centre).std()) or 1.0
+    given = (given - centre) / spread
     penalties = np.r_[np.full(1 + width, PRIOR), np.full(inputs.shape[1] * width, penalty)]
 
     def unpack(vector: Array) -> Linear:
         weights = vector[1 + width :].reshape(-1, width).astype(inputs.dtype)
-        return Linear(float(np.exp(min(vector[0], 20))), weights, vector[1 : 1 + width])
+        return Linear(float(vector[0]), weights, vector[1 : 1 + width])
 
     def objective(vector: Array) -> tuple[float, Array]:
-        model = unpack(vector)
-        loss, slopes = total_loss(task, model(inputs, given), targets)
+        loss, slopes = total_loss(task, unpack(vector)(inputs, given), targets)
         gradient = np.r_[
-            model.factor * (slopes * given).sum(),
+            (slopes * given).sum(),
             slopes.sum(axis=0),
             (inputs.T @ slopes.astype(inputs.dtype)).ravel(),
         ]
@@ -60,8 +61,12 @@ def fit_linear(
     initial = np.zeros(len(penalties))
     if start is not None:
         initial[1:] = np.r_[start.offsets, start.weights.ravel()]
+    bounds = None if scores is None else [(MIN_SPREAD, None)] + [(None, None)] * (len(initial) - 1)
     options = {"ftol": 1e-7, "gtol": 1e-5, "maxiter": 200}
-    return unpack(minimize(objective, initial, jac=True, method="L-BFGS-B", options=options).x)
+    found = minimize(objective, initial, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
+    fitted = unpack(found.x)
+    factor = fitted.factor / spread
+    return Linear(factor, fitted.weights, fitted.offsets - factor * centre)
 
 
 def total_loss(task: Task, outputs: Array, targets: Array) -> tuple[float, Array]:

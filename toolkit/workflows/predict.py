@@ -1,12 +1,13 @@
 """`predict`, and a model as an object, for a run of either kind."""
 
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 from msgspec import structs
@@ -32,6 +33,11 @@ from toolkit.workflows.options import BatchOptions, reading_from
 from toolkit.workflows.replay import NewData
 from toolkit.workflows.sealed import opens_packs
 
+if TYPE_CHECKING:
+    from torch import nn
+
+    from toolkit.embedding.encoder import Encoder
+
 log = logging.getLogger(__name__)
 
 # Prediction reads no outcome, and the model names its own covariates.
@@ -51,7 +57,7 @@ class PredictOptions:
     """
 
     reading: Reading | None = None
-    encoder: StrPath | None = None
+    encoder: "StrPath | nn.Module | Encoder | None" = None
     device: str = "auto"
     assume_compatible: bool = False
     work: StrPath | None = None
@@ -186,11 +192,10 @@ def new_data(
     for path in inputs:
         if not path.is_symlink():
             require_exists(path)
-    reading, encoder = reading_from(asked.reading, options), asked.encoder and str(asked.encoder)
+    reading = reading_from(asked.reading, options)
+    encoder = str(asked.encoder) if isinstance(asked.encoder, os.PathLike) else asked.encoder
     with _scratch(asked.work, beside) as scratch:
-        yield NewData(
-            inputs, scratch, reading, encoder or None, asked.device, asked.assume_compatible
-        )
+        yield NewData(inputs, scratch, reading, encoder, asked.device, asked.assume_compatible)
 
 
 @contextmanager
