@@ -63,7 +63,9 @@ def fit_linear(
         initial[1:] = np.r_[start.offsets, start.weights.ravel()]
     bounds = None if scores is None else [(MIN_SPREAD, None)] + [(None, None)] * (len(initial) - 1)
     options = {"ftol": 1e-7, "gtol": 1e-5, "maxiter": 200}
-    found = minimize(objective, initial, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
+    found = minimize(
+        objective, initial, jac=True, method="L-BFGS-B", bounds=bounds, options=options
+    )
     fitted = unpack(found.x)
     factor = fitted.factor / spread
     return Linear(factor, fitted.weights, fitted.offsets - factor * centre)
