@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from toolkit.workflows.recipes import write_recipe as write_recipe
     from toolkit.workflows.removal import remove as remove
     from toolkit.workflows.report import write_report as write_report
+    from toolkit.workflows.sharing import identify as identify
     from toolkit.workflows.sharing import merge as merge
     from toolkit.workflows.sharing import pack as pack
     from toolkit.workflows.sharing import pack_run as pack_run
@@ -78,6 +79,7 @@ _HOMES = {
     "as_encoder": "toolkit.embedding.from_module",
     "remove": "toolkit.workflows.removal",
     "write_report": "toolkit.workflows.report",
+    "identify": "toolkit.workflows.sharing",
     "merge": "toolkit.workflows.sharing",
     "pack": "toolkit.workflows.sharing",
     "pack_run": "toolkit.workflows.sharing",

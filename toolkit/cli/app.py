@@ -41,6 +41,7 @@ COMMANDS: dict[str, list[click.Command]] = {
     "Other sites and tools": [
         sharing.PACK,
         sharing.MERGE,
+        sharing.IDENTIFY,
         removal.REMOVE,
         embedding.RECIPE,
         interop.IMPORT,

@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from formats.errors import Refused
 from formats.tensors import Array, Tensors
 from toolkit.cohort.folds import Indices, assign_folds
 
@@ -72,11 +73,20 @@ class Familiarity:
         return cls(centre, (basis @ rotation * np.sqrt(removed)).T, np.full(2, np.inf))
 
     @classmethod
-    def from_tensors(cls, weights: Tensors) -> Self | None:
+    def from_tensors(cls, weights: Tensors, dim: int | None = None) -> Self | None:
         """From a model file's weights, which may hold none."""
         if _PREFIX + "centre" not in weights:
             return None
-        return cls(*(weights[_PREFIX + name] for name in ("centre", "axes", "limits")))
+        centre, axes, limits = (
+            weights.get(_PREFIX + name, np.empty(())) for name in ("centre", "axes", "limits")
+        )
+        if (centre.shape, axes.shape[1:], limits.shape) != (
+            (dim or centre.size,),
+            centre.shape,
+            (2,),
+        ):
+            raise Refused("The model's description of its training data is damaged. Copy it again.")
+        return cls(centre, axes, limits)
 
     def tensors(self) -> Tensors:
         return {_PREFIX + name: array for name, array in vars(self).items()}

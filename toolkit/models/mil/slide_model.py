@@ -51,7 +51,7 @@ class SlideModel(nn.Module):
     def load(cls, file: ModelFile) -> Self:
         prefix = "" if file.metadata.targets else "members.0."  # format 1.0 has one member
         weights = {
-            prefix + name.removeprefix(_OWN): torch.tensor(array)
+            prefix + name.removeprefix(_OWN): torch.tensor(array, dtype=torch.float32)
             for name, array in file.weights.items()
             if name.startswith(_OWN)
         }
@@ -60,12 +60,12 @@ class SlideModel(nn.Module):
             with torch.device("meta"):
                 model = cls(file.metadata)
             model.load_state_dict(weights, assign=True)
-        except (msgspec.ValidationError, RuntimeError) as error:
+        except (msgspec.ValidationError, RuntimeError, TypeError) as error:
             raise Refused(
                 f"This {file.metadata.model} model is not a slide model that this release can load "
                 f"({str(error)[:200]}). Give a run of `toolkit train protomixer`."
             ) from error
-        model.familiarity = Familiarity.from_tensors(file.weights)
+        model.familiarity = Familiarity.from_tensors(file.weights, model.shape.dim)
         return model
 
     def file(self) -> ModelFile:
