@@ -32,6 +32,19 @@ ENCODERS = (
     EncoderNames(768, "conch-1.5", "conch_v15", "conch1_5"),
     EncoderNames(768, "phikon", "phikon", None, ("hf-hub:owkin/phikon",)),
     EncoderNames(1024, "phikon-v2", "phikon_v2", None, ("hf-hub:owkin/phikon-v2",)),
+    EncoderNames(3072, "midnight", "midnight12k", None, ("hf-hub:kaiko-ai/midnight",)),
+    EncoderNames(1536, "midnight-cls", "midnight12k", None),  # TRIDENT's default: the class token
+    EncoderNames(384, "lunit-vits8", "lunit-vits8", None, ("lunit",)),
+    EncoderNames(384, "kaiko-vits16", "kaiko-vits16", None),
+    EncoderNames(384, "kaiko-vits8", "kaiko-vits8", None),
+    EncoderNames(768, "kaiko-vitb16", "kaiko-vitb16", None),
+    EncoderNames(768, "kaiko-vitb8", "kaiko-vitb8", None),
+    EncoderNames(1024, "kaiko-vitl14", "kaiko-vitl14", None),
+    EncoderNames(768, "h0-mini", "h0-mini", None),
+    EncoderNames(1024, "gpfm", "gpfm", None),
+    EncoderNames(1536, "openmidnight", "openmidnight", None),
+    EncoderNames(384, "gigapath-flash", "gigapath-flash", None),
+    EncoderNames(1024, "mstar", None, "mstar"),
 )
 
 # STAMP adds a hash of its own code to a name, and version 1 put its version in front.
