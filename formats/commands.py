@@ -4,29 +4,22 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-from formats.recipe import Clustering, Recipe
+from formats.recipe import Recipe
 
 _MOST_SLIDES_NAMED = 20
+# A recipe holds no paths, so it cannot say where these are.
+_UNNAMED_ENCODERS = {"local": "ENCODER_FOLDER", "movl": "MOVL_RUN", "module": "YOUR_MODULE"}
 
 
-def step_command(source: Path, out: Path, recipe: Recipe, *, guide: Path) -> str:
-    """The `embed` or `cluster` call that makes `out`, with its recipe, from `source`."""
-    options: list[object] = []
-    if clustering := recipe.clustering:
-        step, usual = "cluster", Clustering()
-        options += ["--k", clustering.k] if clustering.k != usual.k else []
-        options += ["--seed", clustering.seed] if clustering.seed != usual.seed else []
-        options += ["--normalize"] if clustering.normalize else []
-        options += ["--guide", guide] if clustering.guide else []
-        options += ["--assume-compatible"] if clustering.guide and recipe.assumed else []
-    else:
-        step, embedding = "embed", recipe.embedding
-        assert embedding
-        # A recipe holds no paths, so it cannot say where these two are.
-        unnamed = {"local": "ENCODER_FOLDER", "movl": "MOVL_RUN"}
-        options += ["--encoder", unnamed.get(embedding.encoder, embedding.encoder)]
-        options += ["--precision", embedding.precision] if embedding.precision != "auto" else []
-    return _command(step, source, "--out", out, *options)
+def step_command(source: Path, out: Path, recipe: Recipe) -> str:
+    """The `embed` or `cluster` call that makes `out` from `source` again, with its own settings."""
+    words: list[object] = [source, "--out", out, "--recipe", out]
+    if recipe.clustering:
+        assumes = recipe.clustering.guide and recipe.assumed
+        return _command("cluster", *words, *(["--assume-compatible"] if assumes else []))
+    if place := recipe.embedding and _UNNAMED_ENCODERS.get(recipe.embedding.encoder):
+        words += ["--encoder", place]
+    return _command("embed", *words)
 
 
 def remove_command(datasets: Iterable[Path], slide_ids: Iterable[str]) -> str:

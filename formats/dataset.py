@@ -14,7 +14,8 @@ from formats.bag import Bag
 from formats.commands import remove_command, step_command
 from formats.errors import Refused, SlideError, StorageError, require_exists
 from formats.files import digest, parse_json, sha256
-from formats.paths import fetched, follow_link, map_at
+from formats.paths import fetched, follow_link, in_bucket, map_at
+from formats.read_ahead import ReadAhead
 from formats.records import (
     KEY_DIGITS,
     File,
@@ -193,7 +194,7 @@ class Dataset:
         if behind := self.behind_input:
             slide, chain = min(behind.items(), key=lambda item: item[0])
             steps = [
-                step_command(source.path, made.path, made.recipe, guide=made.path / GUIDE)
+                step_command(source.path, made.path, made.recipe)
                 for source, made in itertools.pairwise(chain)
             ]
             reasons.append(
@@ -286,7 +287,16 @@ class Dataset:
 
     def tensors(self, record: Record) -> Tensors:
         """A slide's features and coordinates, or its bag."""
+        if self.kind == "bags" and in_bucket(self.path):
+            known = self.records.get(record.slide_id)
+            if record.status == "ok" and known == record:
+                return self._bags_ahead(record.slide_id)
         return self._read(record, DATA_FILES[self.kind], self.kind)
+
+    @cached_property
+    def _bags_ahead(self) -> ReadAhead[Tensors]:
+        names = [name for name, record in self.records.items() if record.status == "ok"]
+        return ReadAhead(names, lambda n: self._read(self.records[n], DATA_FILES["bags"], "bags"))
 
     def assignments(self, record: Record) -> Tensors:
         """Which tile went to which prototype. Empty for a bag that came from elsewhere."""

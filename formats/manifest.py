@@ -1,18 +1,19 @@
 """`manifest.parquet`: a table of the records, for people and other programs."""
 
-import contextlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import polars as pl
 from msgspec.structs import replace
 
-from formats.dataset import DATA_FILES, MANIFEST, Dataset, read_record, slide_folder, why_outdated
+from formats.dataset import DATA_FILES, MANIFEST, Dataset, slide_folder, why_outdated
 from formats.errors import Refused
-from formats.files import atomic
+from formats.files import atomic, parse_json
 from formats.paths import in_bucket, map_at
 from formats.records import Kind, Outdated, Record
 from formats.version import tag
+
+_Known = dict[str, tuple[int, Record]]  # each record with its version, by its file's name
 
 
 def tabulate(kind: Kind, records: Iterable[Record], notes: Mapping[str, Outdated]) -> pl.DataFrame:
@@ -43,29 +44,36 @@ def _noted(record: Record, note: Outdated | None) -> Record:
 
 def rebuild(path: Path) -> None:
     """Write the manifest until it stands: another process may add a record meanwhile."""
-    known: dict[object, Record] = {}
-    written = None
-    while (
-        found := (_current_records(dataset := Dataset(path), known), dataset.notes())
-    ) != written:
-        records, notes = written = found
-        table = tabulate(dataset.kind, records.values(), notes)
+    known: _Known = {}
+    written_notes = None
+    while True:
+        changed = _look_again(dataset := Dataset(path), known)
+        if (notes := dataset.notes()) == written_notes and not changed:
+            return
+        table = tabulate(dataset.kind, (record for _, record in known.values()), notes)
         with atomic(path / MANIFEST) as temporary:
             table.write_parquet(temporary, metadata={"format": tag("manifest")})
+        written_notes = notes
 
 
-def _current_records(dataset: Dataset, known: dict[object, Record]) -> dict[Path, Record]:
-    """A bucket's listing names each record's version, and one in `known` is not fetched again."""
+def _look_again(dataset: Dataset, known: _Known) -> bool:
+    """Bring `known` up to date, and say whether it has changed. Only new versions are parsed."""
 
-    def read(path: Path) -> Record | None:
-        with contextlib.suppress(FileNotFoundError, Refused):  # its own shard is redoing it
-            if not in_bucket(path):
-                return read_record(path)
-            if (version := (path, path.stat())) not in known:
-                known[version] = read_record(path)
-            return known[version]
-        return None
+    def look(path: Path) -> bool:
+        before = known.get(path.name, (None,))[0]
+        try:
+            # A bucket's listing names each version, so that nothing is fetched twice.
+            data = None if in_bucket(path) else path.read_bytes()
+            if (version := hash(data or path.stat())) == before:
+                return False
+            known[path.name] = (
+                version,
+                parse_json(data or path.read_bytes(), Record, "record", path),
+            )
+        except (FileNotFoundError, Refused):  # its own shard is redoing it
+            return known.pop(path.name, None) is not None
+        return True
 
     paths = dataset.record_paths()
-    found = zip(paths, map_at(dataset.path, read, paths), strict=True)
-    return {path: record for path, record in found if record}
+    gone = [known.pop(name) for name in known.keys() - {path.name for path in paths}]
+    return any(map_at(dataset.path, look, paths)) or bool(gone)

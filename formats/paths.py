@@ -7,18 +7,21 @@ import re
 import shutil
 import tempfile
 import urllib.parse
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
-from formats.errors import Refused
+from formats.errors import Refused, SlideError
+from formats.machine import has_died, process_tag
 from formats.storage.path import SCHEME, BucketPath
+from formats.storage.ranges import ObjectFile
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _REQUESTS_AT_ONCE = 32
+_SCRATCH = "protobag"
 
 
 def as_path(given: str | os.PathLike[str]) -> Path:
@@ -43,6 +46,15 @@ def in_bucket(path: Path) -> bool:
     return isinstance(path, BucketPath)
 
 
+def pinned(path: Path) -> Path | None:
+    """A file, or None. An object's path then keeps its size and version, and asks no more."""
+    if isinstance(path, BucketPath):
+        with contextlib.suppress(FileNotFoundError):
+            return path.pinned()
+        return None
+    return path if path.is_file() else None
+
+
 def fetched(path: Path) -> Path:
     """For a file that is about to be read whole, more than once: an object is fetched once."""
     return path.fetched() if isinstance(path, BucketPath) else path
@@ -51,12 +63,43 @@ def fetched(path: Path) -> Path:
 @contextlib.contextmanager
 def local_copy(path: Path) -> Iterator[Path]:
     """For a library that opens files by name. An object is copied to TMPDIR meanwhile."""
-    if not in_bucket(path):
-        yield path
-        return
-    with tempfile.TemporaryDirectory(prefix="protobag-") as folder:
-        download(path, copy := Path(folder, path.name))
+    with local_copies([path]) as (copy,):
         yield copy
+
+
+@contextlib.contextmanager
+def local_copies(files: Sequence[Path]) -> Iterator[tuple[Path, ...]]:
+    """Laid out as in their bucket. An error names the objects, not their copies."""
+    if not in_bucket(files[0]):
+        yield tuple(files)
+        return
+    root = next(p for p in files[0].parents if all(file.is_relative_to(p) for file in files))
+    with scratch_folder() as folder:
+        copies = {file: folder / file.relative_to(root) for file in files}
+        try:
+            map_at(root, lambda file: download(file, copies[file]), files)
+            yield tuple(copies.values())
+        except (Refused, SlideError) as error:
+            error.args = (str(error).replace(str(folder), str(root)),)
+            raise
+
+
+@contextlib.contextmanager
+def partial_copy(file: ObjectFile) -> Iterator[Path]:
+    """For a library that needs a name, but only the parts of an object that have been read."""
+    with scratch_folder() as folder:
+        file.write_fetched(copy := folder / file.name.rpartition("/")[2])
+        yield copy
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A folder in TMPDIR. Those that killed processes left there are deleted first."""
+    for left in Path(tempfile.gettempdir()).glob(f"{_SCRATCH}-*-*"):
+        if has_died(left.name.split("-")[1]):
+            shutil.rmtree(left, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=f"{_SCRATCH}-{process_tag()}-") as folder:
+        yield Path(folder)
 
 
 def download(path: Path, target: Path) -> None:
@@ -73,7 +116,7 @@ def local_folder(near: Path | None) -> Path | None:
 def remove_tree(path: Path) -> None:
     """Delete a file or a folder, if it is there."""
     if isinstance(path, BucketPath):
-        path.bucket.delete(list(path.bucket.walk(path.key)) or [path.key])
+        path.bucket.delete([key for key, _ in path.bucket.walk(path.key)] or [path.key])
     elif path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:

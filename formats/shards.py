@@ -52,11 +52,12 @@ def read_shard(path: Path) -> Tiles:
                 coords.append((tile.x, tile.y))
             elif name.endswith((b".jpg", b".png")):
                 images.append(data)
-    except (ValueError, msgspec.DecodeError) as error:
+        corners = np.array(coords, np.int64).reshape(-1, 2)
+    except (ValueError, OverflowError, msgspec.DecodeError) as error:
         raise SlideError(f"{path} is not a tile shard ({error}). Tile it again.") from error
     if len(images) != len(coords):
         raise SlideError(f"{path} has an image without its JSON document. Tile it again.")
-    return Tiles(images, np.array(coords, np.int64).reshape(-1, 2))
+    return Tiles(images, corners)
 
 
 # `tarfile` spends longer on a header than a GPU does on a tile, so we fill in a template.

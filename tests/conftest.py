@@ -49,6 +49,14 @@ def s3_server(tmp_path_factory):
         yield port
 
 
+@pytest.fixture(scope="session", autouse=True)
+def s3_server_started_early(request):
+    """It stores nothing in its first 15 s, which other tests may as well fill."""
+    wanted = any("s3_server" in item.fixturenames for item in request.session.items)
+    if wanted and object_store.find_weed():
+        request.getfixturevalue("s3_server")
+
+
 @pytest.fixture
 def bucket(s3_server, monkeypatch):
     """An empty folder in a bucket. The AWS_* variables lead to it, in subprocesses too."""

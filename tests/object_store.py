@@ -73,7 +73,6 @@ def seaweedfs(folder):
     }
     command = [find_weed(), "server", "-s3", *(f"-{name}={v}" for name, v in options.items())]
     others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-    others["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # more would have to wait for 15 s
     with (
         (folder / "log").open("wb") as log,
         subprocess.Popen(command, cwd=folder, env=others, stdout=log, stderr=log) as server,

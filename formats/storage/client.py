@@ -100,11 +100,11 @@ class Bucket:
         entries.pop(key, None)  # the marker that consoles make for a folder
         return {path.rpartition("/")[2]: stat for path, stat in entries.items()}
 
-    def walk(self, key: str) -> Iterator[str]:
-        """The keys below a folder, at any depth."""
+    def walk(self, key: str) -> Iterator[tuple[str, Stat]]:
+        """The objects below a folder, at any depth."""
         with self._request(key):
             for page in self._store.list(key or None):
-                yield from (meta["path"] for meta in page)
+                yield from ((meta["path"], Stat.of(meta)) for meta in page)
 
     def write(self, key: str, data: bytes | IO[bytes], size: int, sha256: str) -> None:
         """The object appears whole or not at all."""

@@ -9,10 +9,9 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from formats.errors import Refused, StorageError
-from formats.machine import machine
+from formats.machine import has_died, process_tag
 from formats.storage.path import BucketPath
 
 RENEWAL_SECONDS, EXPIRY_SECONDS = 5.0, 30.0
@@ -24,14 +23,14 @@ _own = threading.local()
 class _Lease:
     def __init__(self, path: BucketPath) -> None:
         self._path, self._bucket = path, path.bucket
-        self._holder = f"{_process_space()} {os.getpid()} {os.urandom(8).hex()}"
+        self._holder = f"{process_tag()} {os.urandom(8).hex()}"
         self._etag: str | None = None
         self._renewed, self._count, self._renewing = 0.0, 0, threading.Lock()
 
     def acquire(self, while_held: Callable[[], None]) -> None:
         seen, since, free = None, 0.0, None
         while not self._write(free):
-            while (found := self._read()) and not _has_died(found[0]):
+            while (found := self._read()) and not has_died(found[0].partition(" ")[0]):
                 if found[1] != seen:
                     if seen is not None:  # it has been renewed, so its holder lives
                         while_held()
@@ -100,16 +99,3 @@ def confirm_leases() -> None:
     """Before a result is published: a process that was paused may have lost this thread's locks."""
     for held in getattr(_own, "leases", []):
         held.confirm()
-
-
-def _process_space() -> str:
-    """The same for processes that see each other's ids."""
-    try:
-        return f"{machine()}-{Path('/proc/self/ns/pid').stat().st_ino}"
-    except OSError:
-        return os.urandom(8).hex()
-
-
-def _has_died(text: str) -> bool:
-    space, _, rest = text.partition(" ")
-    return space == _process_space() and not Path("/proc", rest.partition(" ")[0]).exists()

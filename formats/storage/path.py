@@ -186,11 +186,10 @@ class BucketPath(PosixPath):
 
     def rglob(self, pattern: Any, **_: Any) -> Iterator[Self]:  # type: ignore[override]
         """Files only."""
-        paths = (
-            type(self)(PurePosixPath("/", self.bucket.name, key))
-            for key in self.bucket.walk(self.key)
-        )
-        return (path for path in paths if fnmatch.fnmatchcase(path.name, pattern))
+        for key, stat in self.bucket.walk(self.key):
+            path = type(self)(PurePosixPath("/", self.parts[1], key), True, stat)
+            if path != self and fnmatch.fnmatchcase(path.name, pattern):
+                yield path
 
     def pinned(self) -> Self:
         """This version of the object, which `stat` and `open` then need not ask for."""

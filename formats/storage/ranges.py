@@ -5,6 +5,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from formats.storage.client import Bucket, Stat
@@ -90,6 +91,14 @@ class ObjectFile(io.RawIOBase):
         self._fetched_to = (runs[-1][1] + 1) * _BLOCK
         while len(self._blocks) > max(CACHE_BYTES // _BLOCK, wanted):
             self._blocks.popitem(last=False)
+
+    def write_fetched(self, target: Path) -> None:
+        """A local file of the same size, with holes for what has not been fetched."""
+        with target.open("wb") as file:
+            file.truncate(self.size)
+            for number, block in self._blocks.items():
+                file.seek(number * _BLOCK)
+                file.write(block)
 
     def _under(self, offset: int, length: int) -> range:
         end = min(offset + length, self.size)

@@ -54,7 +54,7 @@ def test_another_slide_with_a_finished_id_is_refused(tmp_path, other):
     out = tmp_path / "out"
     step(archive(tmp_path / "east", a="one"), out)
     before = checksums(out)
-    with pytest.raises(Refused, match="already has a slide a, from another folder") as refusal:
+    with pytest.raises(Refused, match="already has a slide a, from another place") as refusal:
         step(archive(tmp_path / "west", a=other, b="new"), out)
     assert (checksums(out), copy_of(out)) == (before, "one")
     os.unlink(re.search(r"first delete (.*)\.$", str(refusal.value))[1])  # noqa: PTH108
@@ -77,7 +77,7 @@ def test_another_dataset_with_a_finished_id_is_refused(tmp_path):
     east, west = (feature_dataset(tmp_path / str(n), {"a": random_features(n)}) for n in (0, 1))
     shutil.copy(east / "dataset.json", west)
     cluster(east, tmp_path / "bags")
-    with pytest.raises(Refused, match="already has a slide a, from another folder"):
+    with pytest.raises(Refused, match="already has a slide a, from another place"):
         cluster(west, tmp_path / "bags")
     assert cluster(east.rename(tmp_path / "moved"), tmp_path / "bags").skipped == 1
 
@@ -102,7 +102,7 @@ def test_the_commands_begin_at_the_dataset_that_changed(tmp_path):
     run_batch("embed", jobs, lambda *_: Outcome(1), [output], concurrency=1, inputs=[tiles])
     step(archive(tmp_path / "in", a="a new scan"), tiles)
     (reason,) = Dataset(features).unfinished()
-    assert reason.endswith(f"Run `toolkit embed {tiles} --out {features} --encoder uni`.")
+    assert reason.endswith(f"Run `toolkit embed {tiles} --out {features} --recipe {features}`.")
 
 
 @pytest.mark.parametrize("replacing", [False, True])

@@ -1,5 +1,6 @@
 """What a call checks, and tells readers, before any work."""
 
+import itertools
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
@@ -11,10 +12,11 @@ from formats.commands import remove_command
 from formats.dataset import Dataset, Removed, is_dataset, location
 from formats.errors import Refused, listed
 from formats.files import digest
+from formats.paths import map_at
 from formats.records import Origin, Record
 from formats.removal import finish_removals
 from formats.writer import DatasetWriter
-from toolkit.batch.inputs import slide_id
+from toolkit.batch.inputs import is_table, place_of, slide_id
 from toolkit.batch.job import UNREACHABLE, Job
 from toolkit.batch.origins import is_another_slide, same_id_message
 
@@ -77,7 +79,7 @@ def _check_origins(
         job, before = jobs[name], record.origin
         if job.input is None:
             continue
-        has_moved = before and before.place != place(job.input.folder)
+        has_moved = before and before.place != job.input.locate(place)
         if not has_moved and record.source == job.signature:
             continue
         if (now := job.input.origin()) is None:
@@ -101,8 +103,11 @@ def _check_origins(
 def _expect(
     step: str, output: DatasetWriter, jobs: Jobs, shards: list[list[str]], inputs: Sequence[Path]
 ) -> None:
-    searched = {path.resolve() for path in inputs if path.is_dir()}
-    around_files = {path.parent.resolve() for path in inputs if not path.is_dir()}
+    whole = map_at(place_of(inputs), lambda path: is_table(path) or path.is_dir(), inputs)
+    searched = {path.resolve() for path in itertools.compress(inputs, whole)}
+    around_files = {
+        p.parent.resolve() for p, is_whole in zip(inputs, whole, strict=True) if not is_whole
+    }
     folders = digest(sorted(folder.as_uri() for folder in searched | around_files))
     # Another job may have been given the other files of such a folder.
     beside = cache(lambda: {slide_id(f.name) for folder in around_files for f in folder.glob("*")})

@@ -2,12 +2,14 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from formats.errors import Refused, SlideError
+from formats.errors import Refused, SlideError, require_exists
+from formats.paths import in_bucket, map_at, pinned
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 SLIDE_SUFFIXES = (
@@ -20,6 +22,7 @@ SLIDE_SUFFIXES = (
     *PICTURE_SUFFIXES,
 )
 FEATURE_SUFFIXES = (".h5", ".hdf5", ".pt")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq")
 HEATMAP_MARK = b"protobag-heatmap"  # in the first 512 bytes of the PNG files that we draw
 
 _DATASET_FOLDERS = ("slides", "records", "rosters", "outdated")
@@ -33,6 +36,24 @@ def slide_id(name: str) -> str:
         if name.lower().endswith(suffix) and len(name) > len(suffix):
             return name[: -len(suffix)]
     return name
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in TABLE_SUFFIXES and not path.is_dir()
+
+
+def is_listed(path: Path) -> bool:
+    """Whether its folder has this name, be it only a broken link."""
+    return path.exists() if in_bucket(path) else os.path.lexists(path)
+
+
+def is_readable(path: Path) -> bool:
+    return path.is_file() if in_bucket(path) else os.access(path, os.R_OK)
+
+
+def place_of(paths: Iterable[Path]) -> Path:
+    """For `map_at`: a bucket, if any of these is in one."""
+    return next(filter(in_bucket, paths), Path())
 
 
 def find_files(
@@ -54,26 +75,33 @@ def find_files(
             return not _FILE_EXTENSION.fullmatch(path.suffix)
         return by_content(path)
 
-    found: dict[Path, None] = {}
-    for path in inputs:
+    def files_in(path: Path) -> list[Path]:
+        if in_bucket(path):
+            if named := pinned(path):
+                return [named]
+            require_exists(path)
+            below = _walk_bucket(path)
+            return list(itertools.compress(below, map_at(path, wanted, below)))
         fails_alone = len(inputs) > 1 or path.name.lower().endswith(suffixes)
-        if not os.path.lexists(path) or (is_broken_link(path) and not fails_alone):
+        if not is_listed(path) or (is_broken_link(path) and not fails_alone):
             raise Refused(
                 f"{_as_text(path)} does not exist. Check the path, and in a container its mount."
             )
         try:
-            if not is_broken_link(path) and path.is_dir():
-                matches = list(filter(wanted, _walk(path, set())))
-            else:
-                matches = [path]
+            is_folder = not is_broken_link(path) and path.is_dir()
+            matches = list(filter(wanted, _walk(path, set()))) if is_folder else [path]
         except PermissionError as error:
             raise Refused(
                 f"{error.filename} cannot be listed by this user. Allow that, or name the folders "
                 "beside it one by one."
             ) from error
+        return [_as_text(match.absolute()) for match in matches]
+
+    found: dict[Path, None] = {}
+    for path, matches in zip(inputs, map_at(place_of(inputs), files_in, inputs), strict=True):
         if not matches:
             raise Refused(f"{path} has no file that ends in {', '.join(suffixes)}. Check the path.")
-        found |= dict.fromkeys(_as_text(match.absolute()) for match in matches)
+        found |= dict.fromkeys(matches)
     return list(found)
 
 
@@ -89,7 +117,7 @@ def check_input(path: Path) -> None:
             problem = "is a link that leads back to itself. Correct the link, or remove it"
         elif isinstance(error, PermissionError):
             problem = "cannot be read by this user. Allow that, or leave it out"
-        elif os.path.lexists(path):
+        elif is_listed(path):
             problem = (
                 f"is a link to {_as_text(path.readlink())}, which does not exist. "
                 "Mount that storage, or remove the link"
@@ -104,7 +132,7 @@ def check_input(path: Path) -> None:
 
 def is_broken_link(path: Path) -> bool:
     # Unlike Path's methods, these never raise, whatever stands in the way of the target.
-    return os.path.islink(path) and not os.path.exists(path)  # noqa: PTH110, PTH114
+    return not in_bucket(path) and os.path.islink(path) and not os.path.exists(path)  # noqa: PTH110, PTH114
 
 
 def first_bytes(path: Path, count: int) -> bytes:
@@ -141,6 +169,30 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
             yield from _walk(path, seen)
         else:
             yield path
+
+
+def _walk_bucket(folder: Path) -> list[Path]:
+    """What `_walk` would find, from one listing: a request for each folder would take too long."""
+    files = {file.relative_to(folder).parts: file for file in folder.rglob("*")}
+    folders = {parts[:depth] for parts in files for depth in range(len(parts))}
+
+    def is_passed_over(parts: tuple[str, ...]) -> bool:
+        *above, name = parts
+        ours = (*above, "dataset.json") in files and (*above, "rosters") in folders
+        is_mirax = (*above, "Slidedat.ini") in files
+        return name.startswith(".") or is_mirax or (ours and name in _DATASET_FOLDERS)
+
+    found: dict[Path, None] = {}
+    for parts in sorted(files.keys() - folders):
+        for depth in range(1, len(parts) + 1):
+            if is_passed_over(parts[:depth]):
+                break
+            if depth == len(parts) or parts[depth - 1].lower().endswith(".zarr"):
+                found[files[parts] if depth == len(parts) else folder.joinpath(*parts[:depth])] = (
+                    None
+                )
+                break
+    return list(found)
 
 
 def size_on_disk(files: Iterable[Path]) -> int:

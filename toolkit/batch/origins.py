@@ -2,11 +2,12 @@
 
 import functools
 import hashlib
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from formats.dataset import location
+from formats.dataset import HEADER, location
 from formats.files import digest
 from formats.records import Origin, Record
 from formats.storage.ranges import ObjectFile
@@ -17,26 +18,32 @@ _SAMPLES, _SAMPLE_BYTES = 8, 4096
 
 @dataclass(frozen=True)
 class Input:
-    """Where a slide's input is. `folder` holds it, and `content` digests a sample of it."""
+    """A slide's input. `place` is its file, or the folder of several. `content` samples it."""
 
     path: Path
-    folder: Path
+    place: Path
     content: Callable[[], str]
 
     @classmethod
     def of_files(cls, files: Sequence[Path]) -> "Input":
-        return cls(files[0], files[0].parent, functools.partial(_sample, files))
+        place = files[0].parent if len(files) > 1 else files[0]
+        return cls(files[0], place, functools.partial(_sample, files))
 
     @classmethod
     def of_record(cls, dataset: Path, record: Record) -> "Input | None":
         """A slide keeps the content that the first step noted, however it is tiled or embedded."""
+        place = dataset / HEADER
         if origin := record.origin:
-            return cls(dataset, dataset, lambda: origin.content)
-        return cls(dataset, dataset, lambda: digest(record.files)) if record.files else None
+            return cls(dataset, place, lambda: origin.content)
+        return cls(dataset, place, lambda: digest(record.files)) if record.files else None
+
+    def locate(self, folder_location: Callable[[Path], str] = location) -> str:
+        """A link that is pointed at another file stays in its place."""
+        return digest([folder_location(self.place.parent), os.fsencode(self.place.name)])
 
     def origin(self) -> Origin | None:
         try:
-            return Origin(place=location(self.folder), content=self.content())
+            return Origin(place=self.locate(), content=self.content())
         except OSError:  # the step itself says why it cannot be read
             return None
 
@@ -51,7 +58,7 @@ def is_another_slide(slide: SlideWriter, earlier: Record, now: Origin | None) ->
 
 def same_id_message(found: Input, slide: SlideWriter) -> str:
     return (
-        f"{slide.dataset} already has a slide {slide.slide_id}, from another folder, and the one "
+        f"{slide.dataset} already has a slide {slide.slide_id}, from another place, and the one "
         f"in {found.path} is different. Give that one another id, or choose another --out. If it "
         f"is a new scan that should replace the other, first delete {slide.record_path}."
     )

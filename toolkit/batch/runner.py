@@ -4,9 +4,10 @@ import errno
 import logging
 import os
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -56,6 +57,7 @@ class SlideWork:
     _progress: Progress
     cancelled: threading.Event
     counted: int = 0
+    cleanup: ExitStack = field(default_factory=ExitStack)  # closed when the work ends
 
     def advance(self, tiles: int, *, of: int) -> None:
         if self.cancelled.is_set():
@@ -132,7 +134,7 @@ def run_batch(
     turns = threading.Semaphore(concurrency)
 
     def work_in_turn(source: T, task: SlideWork) -> Outcome:
-        with turns:
+        with turns, task.cleanup:
             if cancelled.is_set():
                 raise CancelledError
             return work(source, task)
@@ -152,9 +154,22 @@ def run_batch(
         progress.advance(slide_id, tiles=uncounted, share=1, finished=True)
         return record
 
+    def take_slides(queue: deque[str]) -> None:
+        while not cancelled.is_set():
+            try:
+                slide_id = queue.popleft()
+            except IndexError:
+                return
+            if record := process(slide_id):
+                records.append(record)
+
     try:
-        futures = [threads.submit(process, slide_id) for slide_id in pending]
-        records += filter(None, (future.result() for future in as_completed(futures)))
+        # A few loops share the slides: a future for each of 100,000 would take 150 MB.
+        queue = deque(pending)
+        for loop in as_completed(
+            [threads.submit(take_slides, queue) for _ in range(concurrency + waiting)]
+        ):
+            loop.result()
     finally:
         cancelled.set()
         threads.shutdown(wait=False, cancel_futures=True)

@@ -17,7 +17,7 @@ def slide_meant(name: str, slide_ids: Sequence[str]) -> str:
     """By its id or its file's name. A merged dataset's `site/` may be left out if that is clear."""
     if name in slide_ids:
         return name
-    at_sites = [known for known in slide_ids if known.partition("/")[2] == name]
+    at_sites = [known for known in sorted(slide_ids) if known.partition("/")[2] == name]
     if len(at_sites) > 1:
         raise Refused(f"Several sites have a slide {name}. Name one: {', '.join(at_sites)}.")
     if at_sites:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -128,5 +129,7 @@ def _owner(dataset: Dataset, tool: Tool) -> Owner:
     recipe = dataset.recipe
     origin = recipe.imported.origin if recipe.imported else None
     return Owner(
-        tool, digest([recipe.fingerprint(), origin]), digest(bytes(dataset.path.resolve()))
+        tool,
+        digest([recipe.fingerprint(), origin]),
+        digest(os.fsencode(str(dataset.path.resolve()))),
     )

@@ -14,7 +14,7 @@ from formats.recipe import Imported, Recipe
 from formats.records import Details, Record
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
-from toolkit.batch.inputs import size_on_disk
+from toolkit.batch.inputs import is_readable, size_on_disk
 from toolkit.batch.origins import Input
 from toolkit.batch.runner import Job, Outcome, SlideWork, Summary, file_signature, run_batch
 from toolkit.interop.discover import choose_files
@@ -142,7 +142,7 @@ def _jobs(
     """A job for each file. One that has gone out of reach since its import counts as unchanged."""
     jobs, unreachable = [], []
     for name, path in files.items():
-        if (record := finished.get(name)) and not os.access(path, os.R_OK):
+        if (record := finished.get(name)) and not is_readable(path):
             if record.n_tiles and record.details.get("slide_mpp") != slide_mpp:
                 raise Refused(
                     f"{path} cannot be reached, and was imported with another --slide-mpp. "

@@ -1,7 +1,6 @@
 """Reading the feature files of CLAM, TRIDENT and STAMP."""
 
 import contextlib
-import os
 import pickle
 import threading
 from dataclasses import dataclass, field, replace
@@ -12,8 +11,10 @@ import h5py
 import numpy as np
 
 from formats.errors import SlideError
+from formats.paths import local_copy
 from formats.records import Details
 from formats.tensors import Array, Tensors
+from toolkit.batch.inputs import is_readable
 from toolkit.interop.encoder_names import identify
 from toolkit.interop.stamp_geometry import stamp_geometry
 
@@ -61,9 +62,10 @@ class FeatureFile:
 def read_feature_file(path: Path, *, mpp: float | None = None) -> FeatureFile:
     """`mpp` is the tiles' scale, for the old STAMP files whose coordinates depend on it."""
     try:
-        found = _read_pt(path) if path.suffix.lower() == ".pt" else _read_h5(path, mpp)
+        with local_copy(path) as local:
+            found = _read_pt(local) if path.suffix.lower() == ".pt" else _read_h5(local, mpp)
     except (OSError, RuntimeError, EOFError, KeyError, ValueError, TypeError, IndexError) as error:
-        if not os.access(path, os.R_OK):
+        if not is_readable(path):
             raise SlideError(
                 f"{path} cannot be reached. Check its permissions, and where it leads if a link."
             ) from error
@@ -91,7 +93,7 @@ def read_feature_file(path: Path, *, mpp: float | None = None) -> FeatureFile:
 
 
 def holds_features(path: Path) -> bool:
-    with contextlib.suppress(OSError), h5py.File(path, "r", locking=False) as file:
+    with contextlib.suppress(OSError), path.open("rb") as data, h5py.File(data, "r") as file:
         return any(name in file for name in (*_STAMP_NAMES, "features"))
     return False
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from toolkit.batch.inputs import SLIDE_SUFFIXES, first_bytes, slide_id
+from formats.errors import StorageError
+from formats.paths import map_at
+from toolkit.batch.inputs import SLIDE_SUFFIXES, first_bytes, place_of, slide_id
 
 _NOT_DICOM = tuple(suffix for suffix in SLIDE_SUFFIXES if suffix != ".dcm")
 
@@ -61,19 +63,22 @@ def find_series(paths: Sequence[Path]) -> list[Series]:
     given: dict[Path, set[Path]] = defaultdict(set)
     for path in paths:
         given[path.parent].add(path)
-    found = []
-    for folder, files in given.items():
-        beside = folder.glob("[!.]*")
-        for series in _series_in(folder, files | set(filter(is_dicom, beside))):
-            if files.intersection(series.files):
-                found.append(series)
-    return _join_folders(found)
+
+    def series_of(folder: Path) -> list[Series]:
+        files, beside = given[folder], set(filter(is_dicom, folder.glob("[!.]*")))
+        return [
+            each for each in _series_in(folder, files | beside) if files.intersection(each.files)
+        ]
+
+    return _join_folders(
+        [each for own in map_at(place_of(given), series_of, given) for each in own]
+    )
 
 
 def _series_in(folder: Path, paths: set[Path]) -> list[Series]:
     """A series is named after its folder if it is alone there, else after its first file."""
     groups: dict[str, list[Instance]] = defaultdict(list)
-    for instance in map(_read_instance, sorted(paths)):
+    for instance in map_at(folder, _read_instance, sorted(paths)):
         groups[instance.series or instance.path.name].append(instance)
     # Files that end in .dcm decide first, so that other files beside them change no id.
     suffixed = [[i for i in group if i.path.suffix.lower() == ".dcm"] for group in groups.values()]
@@ -119,5 +124,7 @@ def _read_instance(path: Path) -> Instance:
             image.is_level or image.is_fine_overview,
             (header.get("TotalPixelMatrixColumns") or 0, header.get("TotalPixelMatrixRows") or 0),
         )
+    except StorageError:
+        raise
     except Exception:  # an unreadable file fails later, alone and with its cause
         return Instance(path)

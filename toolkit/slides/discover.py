@@ -1,42 +1,42 @@
-"""From files and folders to slides. Several files may be one slide, and one file several."""
+"""From files, folders and tables to slides. A slide may be several files, or share one."""
 
-import contextlib
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from formats.errors import Refused
+from formats.errors import Refused, StorageError
+from formats.paths import map_at
 from toolkit.batch.inputs import (
     SLIDE_SUFFIXES,
     find_files,
     first_bytes,
     is_broken_link,
+    is_table,
+    place_of,
     refuse_shared_ids,
     slide_id,
 )
 from toolkit.slides.dicom_series import Series, find_series, is_dicom
+from toolkit.slides.files import SlideFiles as SlideFiles
 
 log = logging.getLogger(__name__)
 
 _MAY_HOLD_SCENES = (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".scn", ".qptiff")
 
 
-@dataclass(frozen=True)
-class SlideFiles:
-    """`files[0]` is the one to open. A file's further scenes name its first in `scene_of`."""
-
-    slide_id: str
-    files: tuple[Path, ...]
-    scene: int = 0
-    scene_of: str | None = None
-
-
 def discover(inputs: Sequence[Path], known: Container[str] = ()) -> list[SlideFiles]:
     """`known` holds an earlier run's ids, which name the series and scenes that are offline now."""
+    if tables := list(filter(is_table, inputs)):
+        from toolkit.slides.listed import apply_lists, read_lists
+
+        lists, present, missing = read_lists(tables)
+        inputs = [path for path in inputs if path not in tables] + present
     paths = find_files(inputs, SLIDE_SUFFIXES, by_content=is_dicom)
-    dicom = dict.fromkeys(filter(is_dicom, paths))
+    place = place_of(paths)
+    dicom = dict.fromkeys(itertools.compress(paths, map_at(place, is_dicom, paths)))
     slides = [
         SlideFiles(slide_id(path.name), (path, *_companions(path)))
         for path in paths
@@ -51,7 +51,11 @@ def discover(inputs: Sequence[Path], known: Container[str] = ()) -> list[SlideFi
     named = [SlideFiles(each.name, each.files) for each in series] + lost_folders
     slides += _told_apart(named, {slide.slide_id for slide in slides})
     layered = {each.files for each in series if each.may_hold_scenes}
-    scenes = [scene for slide in slides for scene in _scenes(slide, known, layered)]
+    if tables:
+        slides += [SlideFiles(slide_id(path.name), (path,)) for path in missing]
+        slides = apply_lists(slides, lists)
+    found = map_at(place, lambda slide: list(_scenes(slide, known, layered)), slides)
+    scenes = list(itertools.chain.from_iterable(found))
     if inputs and not scenes:
         raise Refused(
             f"{inputs[0]} holds DICOM files, but no whole-slide image of tissue. Check the path."
@@ -137,12 +141,13 @@ def _scenes(
     count = _count_scenes(slide.files, slide.files in layered)
     number = 1
     while number < count if count else f"{slide.slide_id}_scene{number + 1}" in known:
-        yield SlideFiles(f"{slide.slide_id}_scene{number + 1}", slide.files, number, slide.slide_id)
+        name = f"{slide.slide_id}_scene{number + 1}"
+        yield replace(slide, slide_id=name, scene=number, scene_of=slide.slide_id)
         number += 1
 
 
 def _count_scenes(files: tuple[Path, ...], is_layered_series: bool) -> int | None:
-    with contextlib.suppress(Exception):  # an unreadable file fails later, alone and with its cause
+    try:
         if is_layered_series:
             from toolkit.slides.readers.dicom import dicom_scenes
 
@@ -156,4 +161,7 @@ def _count_scenes(files: tuple[Path, ...], is_layered_series: bool) -> int | Non
         from toolkit.slides.readers.tiff import count_scenes
 
         return count_scenes(files[0])
-    return None
+    except StorageError:
+        raise
+    except Exception:  # an unreadable file fails later, alone and with its cause
+        return None

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -84,6 +84,12 @@ class Slide(ABC):
         if wanted == box:
             return pixels
         return cv2.resize(pixels, (box.width, box.height), interpolation=cv2.INTER_AREA)
+
+    def expect(self, level: Level, boxes: Iterable[Box]) -> None:  # noqa: B027
+        """These will be read next, in this order. A reader may fetch them together."""
+
+    def load_index(self) -> None:  # noqa: B027
+        """Read now whatever a reader would otherwise put off until a level is first used."""
 
     def busiest_point(self, index: int) -> tuple[int, int]:
         """A pixel of a stored level where tissue is likely, found without decoding."""

@@ -59,7 +59,9 @@ def _read(slide: Slide, plan: Plan) -> Iterator[tuple[int, int, Array]]:
         else:
             yield from ((x, box.y, row[:, x - box.x :][:, : plan.extent]) for x in xs)
 
-    for box, xs in grid.runs(plan.corners, plan.extent):
+    runs = list(grid.runs(plan.corners, plan.extent))
+    slide.expect(plan.level, (box for box, _ in runs))
+    for box, xs in runs:
         yield from read(box, xs)
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from formats.errors import Refused
 from formats.files import digest
+from formats.paths import as_path, map_at
 from formats.recipe import Tiling, validate
 from formats.records import Record
 from formats.writer import SlideWriter
-from toolkit.batch.inputs import size_on_disk
+from toolkit.batch.inputs import place_of, size_on_disk
 from toolkit.batch.origins import Input
 from toolkit.batch.runner import UNREACHABLE, Job, file_signature
 from toolkit.slides.discover import SlideFiles, discover
@@ -46,22 +47,18 @@ def slide_jobs(
     if reading.mpp_table is not None:
         from toolkit.tables.scales import read_mpp_table
 
-        scales = read_mpp_table(Path(reading.mpp_table), ids)
-        _check_names(Path(reading.mpp_table), scales.keys(), ids)
+        scales = read_mpp_table(as_path(reading.mpp_table), ids)
+        _check_names(as_path(reading.mpp_table), scales.keys(), ids)
     if reading.regions is not None:
-        outlines = find_regions(Path(reading.regions))
-        _check_names(Path(reading.regions), outlines.keys(), ids)
-    return [
-        _job(
-            slide,
-            tiling,
-            reading,
-            scales.get(name),
-            outlines.get(name),
-            SlideWriter(out, name).result(),
-        )
-        for name, slide in zip(ids, slides, strict=True)
-    ]
+        outlines = find_regions(as_path(reading.regions))
+        _check_names(as_path(reading.regions), outlines.keys(), ids)
+
+    def job(slide: SlideFiles) -> Job[Request]:
+        name = slide.slide_id
+        listed, earlier = scales.get(name, slide.listed_mpp), SlideWriter(out, name).result()
+        return _job(slide, tiling, reading, listed, outlines.get(name), earlier)
+
+    return map_at(place_of([out, *(slide.files[0] for slide in slides)]), job, slides)
 
 
 def _check_names(source: Path, names: Collection[str], ids: Sequence[str]) -> None:
@@ -104,8 +101,8 @@ def _job(
             signature = UNREACHABLE
     if corrected_before and not same_file:
         problem = problem or (
-            "Its scale was corrected by --mpp-table before, and it has changed since. List its "
-            "scale in that table again."
+            "Its scale was set by --mpp-table or a table of paths before, and it has changed "
+            "since. List its scale in that table again."
         )
     same_scale = made.get("mpp_source") != "option" or reading.slide_mpp in (
         None,

@@ -11,6 +11,7 @@ from toolkit.slides.agreement import check_levels_agree
 from toolkit.slides.discover import SlideFiles
 from toolkit.slides.options import Reading
 from toolkit.slides.readers.choose import open_slide
+from toolkit.slides.readers.staging import NeedsLocalCopy
 from toolkit.slides.scale import TOLERANCE, resolve_mpp
 from toolkit.slides.slide import Box, Level, Slide
 from toolkit.tiling import overview
@@ -42,6 +43,14 @@ def opened(request: Request) -> Slide:
     return open_slide(request.path, request.reading.reader, scene=slide.scene, files=slide.files)
 
 
+def reads_by_ranges(request: Request) -> bool:
+    try:
+        opened(request).load_index()
+    except NeedsLocalCopy:
+        return False
+    return True
+
+
 def slide_scale(request: Request) -> tuple[float, str]:
     mpp, source = resolve_mpp(
         request.path,
@@ -63,6 +72,7 @@ def lay_out_overview(request: Request) -> tuple[Level, Box, list[list[Box]]]:
 
 
 def read_windows(request: Request, level: Level, windows: list[Box]) -> list[Array]:
+    opened(request).expect(level, windows)
     return [overview.read_window(opened(request), level, window) for window in windows]
 
 

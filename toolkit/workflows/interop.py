@@ -1,12 +1,11 @@
 """`import` and `export`."""
 
-from pathlib import Path
 from typing import Any
 
 from toolkit.batch.runner import Summary
 from toolkit.interop import exporting, importing
 from toolkit.interop.writers import Tool
-from toolkit.paths import Paths, StrPath, as_paths
+from toolkit.paths import Paths, StrPath, as_path, as_paths
 from toolkit.workflows.keywords import takes_options, with_options
 from toolkit.workflows.options import BatchOptions, check_choice, refuse_input_as_output
 
@@ -28,11 +27,11 @@ def import_features(
     own scale, turns STAMP's microns into level-0 pixels.
     """
     batch, paths = with_options(BatchOptions(), options), as_paths(inputs)
-    refuse_input_as_output(paths, Path(out))
+    refuse_input_as_output(paths, as_path(out))
     stated: dict[str, Any] = {"mpp": mpp, "size": size, "slide_mpp": slide_mpp}
     return batch.judge(
         importing.import_features(
-            paths, Path(out), encoder=encoder, workers=batch.workers, **stated
+            paths, as_path(out), encoder=encoder, workers=batch.workers, **stated
         )
     )
 
@@ -40,4 +39,4 @@ def import_features(
 def export(features: StrPath, out: StrPath, *, to: Tool) -> list[str]:
     """Write features in another tool's layout. Returns the ids of those that could not be."""
     check_choice("--to", to, Tool)
-    return exporting.export(Path(features), Path(out), to=to)
+    return exporting.export(as_path(features), as_path(out), to=to)

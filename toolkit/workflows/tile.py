@@ -1,11 +1,10 @@
 """`tile`."""
 
-from pathlib import Path
 from typing import Any
 
 from formats.recipe import Tiling
 from toolkit.batch.runner import Summary
-from toolkit.paths import Paths, StrPath, as_paths
+from toolkit.paths import Paths, StrPath, as_path, as_paths
 from toolkit.slides.options import Reading
 from toolkit.tiling import step
 from toolkit.workflows.keywords import takes_options, with_options
@@ -29,7 +28,7 @@ def tile(
 ) -> Summary:
     """Find the tissue of slides (files or folders), and cut it into WebDataset shards."""
     batch, inputs = with_options(BatchOptions(), options), as_paths(slides)
-    refuse_input_as_output(inputs, Path(out))
+    refuse_input_as_output(inputs, as_path(out))
     tiling, reading = tiling_from(tiling, magnification, options), reading_from(reading, options)
-    summary = step.tile(inputs, Path(out), tiling=tiling, reading=reading, **batch.for_runner)
+    summary = step.tile(inputs, as_path(out), tiling=tiling, reading=reading, **batch.for_runner)
     return batch.judge(summary)

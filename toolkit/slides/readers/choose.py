@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from formats.paths import in_bucket
 from toolkit.batch.inputs import PICTURE_SUFFIXES, check_input, first_bytes
 from toolkit.slides.dicom_series import find_series, is_dicom
 from toolkit.slides.options import ReaderName
+from toolkit.slides.readers.staging import require_local
 from toolkit.slides.readers.unreadable import check_readable
 from toolkit.slides.slide import Slide, Unsupported
 
@@ -38,6 +40,7 @@ def open_slide(
         from toolkit.slides.readers.zeiss import ZeissSlide
 
         _require_auto(path, "CZI", reader)
+        require_local(path)
         return ZeissSlide(path, scene)
     if vendor := _vendor_with_own_layout(path):
         _require_auto(path, vendor, reader)
@@ -45,6 +48,7 @@ def open_slide(
     if reader == "cucim":
         from toolkit.slides.readers.rapids import CucimSlide
 
+        require_local(path)
         return CucimSlide(path, scene)
     from toolkit.slides.readers.tiff import TiffSlide
 
@@ -84,12 +88,18 @@ def _vendor_with_own_layout(path: Path) -> str | None:
 def _vendor(path: Path) -> str | None:
     from toolkit.slides.readers.vendor import vendor_of
 
-    return vendor_of(path)
+    if not in_bucket(path):
+        return vendor_of(path)
+    from toolkit.slides.readers.tiff import local_header
+
+    with local_header(path) as header:
+        return vendor_of(header)
 
 
 def _with_openslide(path: Path, *, chosen: bool = False) -> Slide:
     from toolkit.slides.readers.vendor import VendorSlide
 
+    require_local(path)
     try:
         return VendorSlide(path)
     except Unsupported as error:

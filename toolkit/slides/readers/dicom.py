@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from formats.errors import SlideError
+from formats.paths import map_at
 from formats.tensors import Array
 from toolkit.slides.dicom_header import DicomImage
 from toolkit.slides.geometry import downsample_of
@@ -80,7 +81,7 @@ def _blank_columns(level: DicomFrames, edge: Array, axes: tuple[int, int, int]) 
 
 def dicom_scenes(files: Sequence[Path]) -> list[list[Level]]:
     """Each scanned region's levels, finest first. The largest region comes first."""
-    images = [DicomImage(path) for path in files]
+    images = map_at(files[0], DicomImage, files)
     levels = _levels(image for image in images if image.is_level)
     levels = levels or _levels(image for image in images if image.is_fine_overview)[:1]
     if not levels:

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import io
 import mmap
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,12 +12,17 @@ import numpy as np
 from pydicom import uid
 
 from formats.errors import SlideError
+from formats.paths import as_path
+from formats.storage.ranges import ObjectFile
 from formats.tensors import Array
 from toolkit.slides.codecs.colour import ycbcr_to_rgb
 from toolkit.slides.dicom_header import DicomImage
 from toolkit.slides.readers.segments import Segments
+from toolkit.slides.readers.sources import source_of
+from toolkit.slides.readers.staging import needs_local_copy
 from toolkit.slides.slide import MAX_PIECE_PIXELS, check_size
 
+_LONGEST_MATCH, _MOST_BYTES_TO_WALK = 12, 8 << 20
 _ITEM = b"\xfe\xff\x00\xe0"
 _JPEG = {uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit}
 _NATIVE = {uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian}
@@ -34,6 +39,44 @@ _COLUMN, _ROW = (re.compile(_POSITION % element, re.DOTALL) for element in (b"\x
 _PIXELS = re.compile(rb"\xe0\x7f\x10\x00(?:O[BW]\x00\x00)(....)", re.DOTALL)
 _IMPLICIT_PIXELS = re.compile(rb"\xe0\x7f\x10\x00(....)", re.DOTALL)
 _EXTENDED_OFFSETS = re.compile(rb"\xe0\x7f\x01\x00OV\x00\x00(....)", re.DOTALL)
+
+
+class _MappedObject:
+    """An object that is sliced as a memory map is."""
+
+    def __init__(self, file: ObjectFile) -> None:
+        self._file = file
+
+    def __len__(self) -> int:
+        return self._file.size
+
+    def __getitem__(self, part: slice) -> bytes:
+        return self._file.pread(part.start, part.stop - part.start)
+
+    def fetch_rest(self, start: int) -> None:
+        """Walking a large object's items would take a request for each frame."""
+        if len(self) - start > _MOST_BYTES_TO_WALK:
+            raise needs_local_copy(as_path(self._file.name))
+        self._file.prefetch([(start, len(self) - start)])
+
+
+Mapped = mmap.mmap | _MappedObject
+
+
+def _mapped(file: io.RawIOBase) -> contextlib.AbstractContextManager[Mapped]:
+    if isinstance(file, ObjectFile):
+        return contextlib.nullcontext(_MappedObject(file))
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _end_of_first(pattern: re.Pattern[bytes], data: Mapped, start: int) -> int:
+    """Searched in growing windows, so that little of an object is fetched."""
+    length = 1 << 14
+    while start < len(data):
+        if found := pattern.search(data[start : start + length + _LONGEST_MATCH]):
+            return start + found.end()
+        start, length = start + length, min(4 * length, 16 << 20)
+    return len(data)
 
 
 class DicomFrames(Segments):
@@ -55,6 +98,7 @@ class DicomFrames(Segments):
             self.codec = "jpeg2000"
         self._check_encoding(first)
         self._files = [image.path.open("rb", buffering=0) for image in images]
+        self._sources = list(map(source_of, self._files))
 
     def close(self) -> None:
         for file in self._files:
@@ -69,7 +113,7 @@ class DicomFrames(Segments):
         """The file, start and end of each frame of the grid. Read when the level is first used."""
         spans, places = [], []
         for number, (image, file) in enumerate(zip(self._images, self._files, strict=True)):
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            with _mapped(file) as data:
                 edges, corners = self._frames_in(image, data)
             spans.append(np.stack([np.full(len(edges) - 1, number), edges[:-1], edges[1:]]))
             places.append(corners)
@@ -90,13 +134,11 @@ class DicomFrames(Segments):
             )
         return frames
 
-    def _frames_in(self, image: DicomImage, data: mmap.mmap) -> tuple[Array, Array]:
+    def _frames_in(self, image: DicomImage, data: Mapped) -> tuple[Array, Array]:
         """The byte offsets between a file's frames, and their corners (n × 2) if it has them."""
         count = int(image.header.get("NumberOfFrames") or 1)
         pattern = _IMPLICIT_PIXELS if self._syntax == uid.ImplicitVRLittleEndian else _PIXELS
-        found = pattern.search(data, image.header_end)
-        start = found.end() if found else len(data)
-        del found  # it would keep the map open
+        start = _end_of_first(pattern, data, image.header_end)
         groups = data[image.header_end : start]
         columns, rows = (np.frombuffer(b"".join(p.findall(groups)), "<i4") for p in (_COLUMN, _ROW))
         corners = np.c_[columns, rows] - 1 if len(columns) == len(rows) else np.zeros((0, 2), int)
@@ -125,9 +167,15 @@ class DicomFrames(Segments):
             raise several_planes(self.path)
         return numbers
 
+    def _prefetch(self, numbers: Sequence[int]) -> None:
+        files, starts, ends = self._index[:, numbers]
+        for number, source in enumerate(self._sources):
+            own = files == number
+            source.prefetch(zip(starts[own], (ends - starts)[own], strict=True))
+
     def _bytes(self, number: int) -> bytes:
         file, start, end = self._index[:, number].tolist()
-        data = os.pread(self._files[file].fileno(), end - start, start)
+        data: bytes = self._sources[file].pread(start, end - start)
         if self._syntax in _NATIVE:
             return data
         fragments, at = [], 0
@@ -180,7 +228,7 @@ def several_planes(path: Path) -> SlideError:
     )
 
 
-def _encapsulated_frames(data: mmap.mmap, start: int, count: int, before: bytes) -> Array:
+def _encapsulated_frames(data: Mapped, start: int, count: int, before: bytes) -> Array:
     """From an offset table if there is a sound one, as walking a large file's items is slow."""
     first = start + 8 + int.from_bytes(data[start + 4 : start + 8], "little")
     if first > len(data):
@@ -193,6 +241,8 @@ def _encapsulated_frames(data: mmap.mmap, start: int, count: int, before: bytes)
         last = _items(data, first + int(table[-1]))
         if len(last) > 1:
             return np.append(first + table, last[-1])
+    if isinstance(data, _MappedObject):
+        data.fetch_rest(first)
     edges = _items(data, first)
     if len(edges) > count + 1:  # frames of several fragments: each starts as the first does
         magic = data[first + 8 : first + 10]
@@ -200,7 +250,7 @@ def _encapsulated_frames(data: mmap.mmap, start: int, count: int, before: bytes)
     return np.array(edges, np.int64)
 
 
-def _items(data: mmap.mmap, start: int) -> list[int]:
+def _items(data: Mapped, start: int) -> list[int]:
     edges = [start]
     while (head := data[edges[-1] : edges[-1] + 8]).startswith(_ITEM):
         edges.append(edges[-1] + 8 + int.from_bytes(head[4:], "little"))

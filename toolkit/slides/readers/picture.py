@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import simplejpeg
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from formats.errors import SlideError
 from formats.tensors import Array
@@ -18,7 +18,7 @@ class PictureSlide(Slide):
 
     def __init__(self, path: Path) -> None:
         try:
-            with Image.open(path, formats=["PNG", "JPEG"]) as image:
+            with path.open("rb") as file, Image.open(file, formats=["PNG", "JPEG"]) as image:
                 check_size(path, *image.size, MAX_PIECE_PIXELS)
                 if image.mode not in ("RGB", "RGBA", "P"):
                     raise SlideError(
@@ -31,8 +31,9 @@ class PictureSlide(Slide):
                 else:  # Pillow paints over damage
                     self._pixels = simplejpeg.decode_jpeg(path.read_bytes(), strict=True)
         except (OSError, ValueError, SyntaxError) as error:
+            cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
             raise SlideError(
-                f"{path} is no image, or is damaged ({error}). Copy it again."
+                f"{path} is no image, or is damaged ({cause}). Copy it again."
             ) from error
         super().__init__(path, [image.size], [1])
 

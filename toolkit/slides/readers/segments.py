@@ -3,21 +3,23 @@
 import functools
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from formats.paths import in_bucket
 from formats.tensors import Array
 from toolkit.slides.codecs.jpeg import JpegDecoder
-from toolkit.slides.slide import Box, DamagedRegion, Slide, on_white
+from toolkit.slides.slide import Box, DamagedRegion, Level, Slide, on_white
 
 if TYPE_CHECKING:
     from toolkit.slides.codecs.jpeg2000 import Jpeg2000Decoder
 
 _TILE_CACHE_BYTES, _STRIP_CACHE_BYTES = 24 << 20, 192 << 20
 _SAMPLES = 6
+_FETCH_BYTES = 16 << 20
 
 
 class Segments(ABC):
@@ -36,11 +38,16 @@ class Segments(ABC):
     tagged_ycbcr = False
     in_strips = False
     sparse = True  # a segment that is not stored was never scanned
+    _expected: Iterator[int] = iter(())
+    _fetched: frozenset[int] = frozenset()
 
     @property
     @abstractmethod
     def lengths(self) -> Array:
         """The stored bytes of each segment, or 0."""
+
+    @abstractmethod
+    def _prefetch(self, numbers: Sequence[int]) -> None: ...
 
     @abstractmethod
     def _bytes(self, number: int) -> bytes: ...
@@ -70,6 +77,20 @@ class Segments(ABC):
         for row in range(box.y // height, (box.y + box.height - 1) // height + 1):
             for column in range(box.x // width, (box.x + box.width - 1) // width + 1):
                 yield row * across + column, column * width, row * height
+
+    def expect(self, numbers: Iterable[int]) -> None:
+        self._expected = iter(dict.fromkeys(numbers))
+
+    def fetch(self, numbers: Iterable[int]) -> None:
+        """Get segments from a bucket in few requests, and with them those that are expected."""
+        if not in_bucket(self.path) or (batch := set(numbers)) <= self._fetched:
+            return
+        room = _FETCH_BYTES
+        while room > 0 and (number := next(self._expected, None)) is not None:
+            batch.add(number)
+            room -= int(self.lengths[number :: self.count].sum())
+        self._prefetch(sorted(batch))
+        self._fetched = frozenset(batch)
 
     def extent(self, number: int) -> Box:
         """The part of the level that a segment holds."""
@@ -106,6 +127,8 @@ class Segments(ABC):
 
     @functools.cached_property
     def _decoder(self) -> "JpegDecoder | Jpeg2000Decoder":
+        if in_bucket(self.path):
+            self._prefetch(self.samples())
         samples = [self._bytes(number) for number in self.samples()]
         if self.codec == "jpeg":
             return JpegDecoder(samples, self.jpeg_tables, tagged_ycbcr=self.tagged_ycbcr)
@@ -126,6 +149,17 @@ class SegmentedSlide(Slide):
         self._cache: OrderedDict[tuple[int, int, int], Array] = OrderedDict()
         self._room = _STRIP_CACHE_BYTES if self.in_strips else _TILE_CACHE_BYTES
 
+    def expect(self, level: Level, boxes: Iterable[Box]) -> None:
+        if in_bucket(self.path):
+            segments = self._levels[level.index]
+            stored = (box.scaled(level.shrink) for box in boxes)
+            under = (number for box in stored for number, _, _ in segments.covering(box, 1))
+            segments.expect(number for number in under if number < segments.count)
+
+    def load_index(self) -> None:
+        for level in self._levels:
+            level.is_stored(0)
+
     def busiest_point(self, index: int) -> tuple[int, int]:
         level = self._levels[index]
         box = level.extent(next(iter(level.samples()), 0))
@@ -136,7 +170,9 @@ class SegmentedSlide(Slide):
 
     def _decode(self, index: int, shrink: int, box: Box) -> Array:
         pixels = np.empty((box.height, box.width, 3), np.uint8)
-        for number, x, y in self._levels[index].covering(box, shrink):
+        under = list(self._levels[index].covering(box, shrink))
+        self._levels[index].fetch(n for n, _, _ in under if (index, shrink, n) not in self._cache)
+        for number, x, y in under:
             left, top = max(x - box.x, 0), max(y - box.y, 0)
             part = self._segment(index, shrink, number)[
                 box.y + top - y : box.y + box.height - y, box.x + left - x : box.x + box.width - x

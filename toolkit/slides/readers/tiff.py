@@ -1,18 +1,25 @@
 """SVS, OME-TIFF and plain TIFF: tifffile finds the tiles, and each is decoded once."""
 
+import contextlib
 import logging
+import struct
+from collections.abc import Iterator
 from pathlib import Path
 
-from tifffile import TiffFile, TiffFileError
+from tifffile import DATATYPE, TiffFile, TiffFileError
 
 from formats.errors import SlideError
+from formats.paths import in_bucket, partial_copy
 from toolkit.slides.readers.leica import leica_images, suits_openslide
 from toolkit.slides.readers.segments import SegmentedSlide
+from toolkit.slides.readers.staging import needs_local_copy
 from toolkit.slides.readers.tiff_scenes import tiff_scenes
-from toolkit.slides.readers.tiff_segments import TiffSegments
+from toolkit.slides.readers.tiff_segments import ObjectTiff, TiffSegments
 from toolkit.slides.slide import Unsupported
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # we report damage ourselves
+
+_TEXT_TYPES = (DATATYPE.ASCII, DATATYPE.BYTE)
 
 
 class TiffSlide(SegmentedSlide):
@@ -46,6 +53,21 @@ def count_scenes(path: Path) -> int:
         return len(tiff_scenes(path, file))
 
 
+@contextlib.contextmanager
+def local_header(path: Path) -> Iterator[Path]:
+    """An object's directories and first tags as a local file, by which OpenSlide tells vendors."""
+    try:
+        file = ObjectTiff(path)
+    except (TiffFileError, struct.error):
+        raise needs_local_copy(path) from None
+    with file:
+        texts = (tag for tag in file.pages.first.tags if tag.dtype in _TEXT_TYPES)
+        file.source.prefetch((tag.valueoffset, tag.valuebytecount) for tag in texts)
+        len(file.pages)
+        with partial_copy(file.source) as copy:
+            yield copy
+
+
 def is_odd_leica(path: Path) -> bool:
     """An SCN file that OpenSlide turns down, as those of the Versa scanner."""
     with _open(path) as file:
@@ -57,12 +79,13 @@ def _is_odd_leica(file: TiffFile) -> bool:
 
 
 def _open(path: Path) -> TiffFile:
+    kind = ObjectTiff if in_bucket(path) else TiffFile
     try:
-        file = TiffFile(path)
+        file = kind(path)
         if not _repeats_its_description(file):
             return file
         file.close()
-        return TiffFile(path, is_shaped=False, is_imagej=False)
+        return kind(path, is_shaped=False, is_imagej=False)
     except TiffFileError as error:
         raise Unsupported(
             f"{path} is not a slide that can be read, or is cut off ({error}). "

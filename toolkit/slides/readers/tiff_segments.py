@@ -2,19 +2,20 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
-from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffFrame, TiffPage
+from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffFile, TiffFrame, TiffPage
 
 from formats.errors import SlideError
+from formats.storage.ranges import ObjectFile
 from formats.tensors import Array
 from toolkit.slides.codecs.colour import looks_like_ycbcr, to_8_bits, white_level, ycbcr_to_rgb
 from toolkit.slides.codecs.jpeg import decode_grey
 from toolkit.slides.readers.segments import Segments
+from toolkit.slides.readers.sources import source_of
 from toolkit.slides.slide import MAX_PIECE_PIXELS, Unsupported, check_size
 
 _RAW_STRIP_ROWS = 64
@@ -22,12 +23,21 @@ _DEPTH_SAMPLES = 16
 _JPEG_2000 = {33003, 33004, 33005, 34712}
 
 
+class ObjectTiff(TiffFile):  # type: ignore[misc]  # it only keeps its stream at hand
+    """A TIFF file in a bucket."""
+
+    def __init__(self, path: Path, **options: Any) -> None:
+        self.source = cast(ObjectFile, path.open("rb", buffering=0))
+        super().__init__(cast(Any, self.source), name=path.name, **options)
+
+
 class TiffSegments(Segments):
     """`pages` is one RGB page, or one page for each of red, green and blue."""
 
     def __init__(self, path: Path, pages: Sequence[TiffPage | TiffFrame]) -> None:
         page = self.page = cast(TiffPage, pages[0].keyframe)
-        self.path, self._descriptor = path, page.parent.filehandle.fileno()
+        self.path, file = path, page.parent
+        self._source = source_of(file.source if isinstance(file, ObjectTiff) else file.filehandle)
         self.sparse = not page.parent.is_svs  # an empty Aperio tile is a scanner's fault, not glass
         self.size, self.in_strips = (page.imagewidth, page.imagelength), not page.is_tiled
         check_size(path, *self.size)
@@ -60,7 +70,13 @@ class TiffSegments(Segments):
         return self._lengths
 
     def _bytes(self, number: int) -> bytes:
-        return os.pread(self._descriptor, self._lengths[number], self._offsets[number])
+        return self._source.pread(int(self._offsets[number]), int(self._lengths[number]))
+
+    def _prefetch(self, numbers: Sequence[int]) -> None:
+        stored = [
+            number + plane * self.count for plane in range(self._planes) for number in numbers
+        ]
+        self._source.prefetch(zip(self._offsets[stored], self._lengths[stored], strict=True))
 
     def _decode_other(self, number: int) -> Array:
         pixels = self._components(number)
@@ -144,7 +160,7 @@ class TiffSegments(Segments):
                 f"{self.path} lists {len(self._offsets)} tiles where its size needs "
                 f"{self.count * self._planes}. Its header is damaged: copy the file again."
             )
-        end, size = (self._offsets + self._lengths).max(), os.fstat(self._descriptor).st_size
+        end, size = (self._offsets + self._lengths).max(), self._source.size
         if end > size:
             raise SlideError(
                 f"{self.path} is truncated: it has {size:,} bytes of at least {end:,}. "

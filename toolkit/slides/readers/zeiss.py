@@ -1,6 +1,8 @@
 """CZI through Zeiss's own library. Scenes lie on one canvas, unless they would hide each other."""
 
 import contextlib
+import struct
+from collections.abc import Iterator
 from itertools import combinations, product
 from pathlib import Path
 from xml.etree import ElementTree
@@ -10,6 +12,8 @@ import numpy as np
 from pylibCZIrw.czi import CacheOptions, CziReader, Rectangle
 
 from formats.errors import SlideError
+from formats.paths import partial_copy
+from formats.storage.ranges import ObjectFile
 from formats.tensors import Array
 from toolkit.slides.codecs.colour import to_8_bits, white_level
 from toolkit.slides.slide import Box, DamagedRegion, Slide, Unsupported
@@ -96,8 +100,23 @@ class ZeissSlide(Slide):
 
 
 def count_czi_scenes(path: Path) -> int:
-    with contextlib.closing(CziReader(str(path))) as file:
+    with _directory_of(path) as local, contextlib.closing(CziReader(str(local))) as file:
         return len(_canvases(file))
+
+
+@contextlib.contextmanager
+def _directory_of(path: Path) -> Iterator[Path]:
+    """Of an object, only the header and the segments that it points to."""
+    with path.open("rb", buffering=0) as file:
+        if not isinstance(file, ObjectFile):
+            yield path
+            return
+        # The directories of sub-blocks and of attachments, and the metadata.
+        for start in filter(None, struct.unpack("<QQ4xQ", file.pread(84, 28))):
+            (length,) = struct.unpack("<Q", file.pread(start + 16, 8))
+            file.prefetch([(start, 32 + length)])
+        with partial_copy(file) as copy:
+            yield copy
 
 
 def _canvases(file: CziReader) -> list[tuple[int | None, Rectangle]]:
