@@ -1,4 +1,4 @@
-"""Slide models on the TCGA kidney and breast cohorts, through the `toolkit` command.
+"""Variants of the slide models, each as one network, on the TCGA kidney and breast cohorts.
 
 python -m benchmarks.slide_models [PART...], with the names in PARTS.
 
@@ -61,7 +61,16 @@ def table(
     for cohort in cohorts:
         for name, (model, source, *options) in models.items():
             run = FOLDER / cohort / f"{name}-by-{split_by}"
-            options += ["--labels", labels(cohort), "--repeats", 3, "--split-by", split_by]
+            options += [
+                "--labels",
+                labels(cohort),
+                "--repeats",
+                3,
+                "--members",
+                1,
+                "--split-by",
+                split_by,
+            ]
             toolkit("train", model, dataset(cohort, str(source)), "--out", run, *options)
             show(run)
 
@@ -95,11 +104,6 @@ def paper() -> None:
         show(run)
 
 
-def sweep() -> None:
-    features, out = dataset("kidney", "features"), FOLDER / "kidney/sweep"
-    print(toolkit("sweep", features, "--labels", labels("kidney"), "--out", out).output)
-
-
 def time() -> None:
     bags, out = dataset("kidney", "bags"), fresh("slide-models-timed")
     took = toolkit("train", "protomixer", bags, "--labels", labels("kidney"), "--out", out)
@@ -114,7 +118,6 @@ PARTS = {
     "site": lambda: table(MODELS, "site"),
     "remedies": lambda: table(REMEDIES, "site", ("kidney",)),
     "normalize": lambda: table({"normalized": ("protomixer", "normalized")}, "patient"),
-    "sweep": sweep,
     "paper": paper,
     "time": time,
 }
