@@ -1,5 +1,7 @@
 # A Job for each step; run.sh starts them in order. Set the image names to your registry's.
 # The claim toolkit-input holds slides/ and labels.csv. toolkit-work must be ReadWriteMany.
+# Keep readOnly on the input's claim. On the mount alone it does not stop the kubelet, which would
+# give every slide the group fsGroup and make it writable by that group.
 apiVersion: batch/v1
 kind: Job
 metadata: {name: embed, labels: {step: embed}}
@@ -11,7 +13,7 @@ spec:
   template:
     spec:
       restartPolicy: Never
-      securityContext: {runAsNonRoot: true, fsGroup: 1000}
+      securityContext: {runAsNonRoot: true, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: toolkit
           image: toolkit
@@ -27,7 +29,7 @@ spec:
             - {name: work, mountPath: /work}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        - {name: input, persistentVolumeClaim: {claimName: toolkit-input}}
+        - {name: input, persistentVolumeClaim: {claimName: toolkit-input, readOnly: true}}
         - {name: work, persistentVolumeClaim: {claimName: toolkit-work}}
         - {name: tmp, emptyDir: {}}
 ---
@@ -42,7 +44,7 @@ spec:
   template:
     spec:
       restartPolicy: Never
-      securityContext: {runAsNonRoot: true, fsGroup: 1000}
+      securityContext: {runAsNonRoot: true, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: toolkit
           image: toolkit:cpu
@@ -54,11 +56,9 @@ spec:
           resources: {limits: {cpu: "8", memory: 16Gi}}
           securityContext: {readOnlyRootFilesystem: true}
           volumeMounts:
-            - {name: input, mountPath: /input, readOnly: true}
             - {name: work, mountPath: /work}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        - {name: input, persistentVolumeClaim: {claimName: toolkit-input}}
         - {name: work, persistentVolumeClaim: {claimName: toolkit-work}}
         - {name: tmp, emptyDir: {}}
 ---
@@ -70,7 +70,7 @@ spec:
   template:
     spec:
       restartPolicy: Never
-      securityContext: {runAsNonRoot: true, fsGroup: 1000}
+      securityContext: {runAsNonRoot: true, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: toolkit
           image: toolkit:cpu
@@ -82,7 +82,7 @@ spec:
             - {name: work, mountPath: /work}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        - {name: input, persistentVolumeClaim: {claimName: toolkit-input}}
+        - {name: input, persistentVolumeClaim: {claimName: toolkit-input, readOnly: true}}
         - {name: work, persistentVolumeClaim: {claimName: toolkit-work}}
         - {name: tmp, emptyDir: {}}
 ---
@@ -94,7 +94,7 @@ spec:
   template:
     spec:
       restartPolicy: Never
-      securityContext: {runAsNonRoot: true, fsGroup: 1000}
+      securityContext: {runAsNonRoot: true, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: toolkit
           image: toolkit:cpu
@@ -102,10 +102,8 @@ spec:
           resources: {limits: {cpu: "8", memory: 16Gi}}
           securityContext: {readOnlyRootFilesystem: true}
           volumeMounts:
-            - {name: input, mountPath: /input, readOnly: true}
             - {name: work, mountPath: /work}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        - {name: input, persistentVolumeClaim: {claimName: toolkit-input}}
         - {name: work, persistentVolumeClaim: {claimName: toolkit-work}}
         - {name: tmp, emptyDir: {}}

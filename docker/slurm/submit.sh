@@ -19,10 +19,11 @@ read -ra gpu_job <<< "${GPU_JOB:---cpus-per-task=16 --mem=32G --time=4:00:00 --g
 mkdir -p "$work/logs"
 
 previous=()
+# A requeued job keeps its id and so its log's name. It appends, to keep the reason why it stopped.
 submit() {  # NAME COMMAND SBATCH_OPTION...
     local job
     job=$(printf '#!/usr/bin/env bash\nexec %s %s\n' "$toolkit" "$2" |
-        sbatch --parsable --requeue --kill-on-invalid-dep=yes --job-name="$1" \
+        sbatch --parsable --requeue --kill-on-invalid-dep=yes --job-name="$1" --open-mode=append \
             --output="$work/logs/$1-%A_%a.out" "${previous[@]}" "${@:3}")
     previous=("--dependency=afterok:${job%%;*}")
     echo "$1 $job"
@@ -35,4 +36,5 @@ submit tile "$(quoted tile "$slides" --out "$work/tiles") $per_slide" "$array" "
 submit embed "$(quoted embed "$work/tiles" --out "$work/features") $per_slide" "$array" "${gpu_job[@]}"
 submit cluster "$(quoted cluster "$work/features" --out "$work/bags") $per_slide" "$array" "${cpu_job[@]}"
 submit train "$(quoted train protomixer "$work/bags" --labels "$labels" --out "$work/run")" "${cpu_job[@]}"
-submit summary "$(quoted inspect "$work/bags")" "${cpu_job[@]}" --output="$work/logs/summary.out"
+submit summary "$(quoted inspect "$work/bags")" "${cpu_job[@]}" \
+    --output="$work/logs/summary.out" --open-mode=truncate
