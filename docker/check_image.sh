@@ -2,7 +2,7 @@
 # Builds an image and runs every step in it: as a user with no name and no home, on read-only
 # input, and without a network. Uses Docker where an engine runs, and buildah as root elsewhere.
 #
-#   check_image.sh gpu|cpu [BUILD_OPTION...]
+#   check_image.sh gpu|cuda12|cpu [BUILD_OPTION...]
 #
 # Without a registry, give buildah a base as a folder (needs python3, python3-venv, certificates):
 #   debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates bookworm base
@@ -27,7 +27,7 @@ else
     if [[ -n ${BASE_FOLDER:-} ]]; then
         base=$(buildah from scratch)
         buildah add --quiet "$base" "$BASE_FOLDER" /
-        buildah config --env PATH=/usr/local/bin:/usr/bin:/bin "$base"
+        buildah config --env PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "$base"
         buildah commit --quiet --rm "$base" toolkit-base
         options+=(--build-arg BASE_IMAGE=localhost/toolkit-base)
     fi
@@ -48,10 +48,12 @@ inside toolkit doctor --out /work | tee "$scratch/doctor"
 grep -q "^ok *cucim" "$scratch/doctor"
 inside toolkit tile /input/slides --out /work/tiles --max-failed 1
 inside toolkit embed /work/tiles --out /work/features 2>&1 | tee "$scratch/embed"
-if [[ $target == gpu ]]; then grep -q -- --gpus "$scratch/embed"; fi
+if [[ $target != cpu ]]; then grep -q -- --gpus "$scratch/embed"; fi
 inside toolkit cluster /work/features --out /work/bags
 inside toolkit train protomixer /work/bags --labels /input/labels.csv --out /work/run
 inside toolkit pack /work/bags --labels /input/labels.csv --min-tiles 1 --out /work/site.pack
+inside ssh-keygen -q -t ed25519 -N '' -f /work/key
+inside ssh-keygen -Y sign -n file -f /work/key /work/site.pack
 inside toolkit merge /work/site.pack --out /work/merged
 inside toolkit export /work/features --to trident --out /work/exported
 inside toolkit import /work/exported --encoder exported --out /work/imported
