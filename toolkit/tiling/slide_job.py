@@ -11,6 +11,7 @@ from toolkit.batch.isolation import Workers
 from toolkit.batch.runner import Outcome, SlideWork
 from toolkit.tiling.overview import Overview, paste
 from toolkit.tiling.plan import Plan, survey
+from toolkit.tiling.reach import within_reach
 from toolkit.tiling.request import Request, check_overview, lay_out_overview, read_windows
 
 PART_PIXELS = 512 * 224 * 224  # a shard, and a worker's unit of work
@@ -22,6 +23,7 @@ class SlideJob:
     """Plans a slide, writes its overlay and outline, and splits its tiles into parts."""
 
     def __init__(self, request: Request, task: SlideWork, workers: Workers) -> None:
+        request = within_reach(request, task, workers)
         level, box, groups = workers.call(lay_out_overview, request)
         canvas = np.empty((box.height, box.width, 4), np.uint8)
         results = workers.map(partial(read_windows, request, level), groups, ahead=workers.count)
