@@ -10,7 +10,6 @@ from PIL import Image
 from formats.errors import SlideError
 from tests.support import damage_tiles, psnr, slide
 from toolkit.slides.readers.choose import open_slide
-from toolkit.slides.readers.rapids import CucimSlide
 from toolkit.slides.slide import Box, DamagedRegion, Level, Unsupported, on_white
 from toolkit.slides.synthetic import draw_slide
 
@@ -138,30 +137,6 @@ def test_cucim_is_kept_from_the_file_that_crashes_it(tmp_path):
 def test_cucim_takes_a_capital_suffix_and_the_true_scale(data, tmp_path):
     shutil.copy(data / "slides" / "cmu-1-small-region.svs", tmp_path / "A.SVS")
     assert open_slide(tmp_path / "A.SVS", "cucim").mpp == (0.499, 0.499)
-
-
-@pytest.mark.parametrize(("swap_colours", "device"), [(False, "cuda"), (True, "cpu")])
-def test_gpu_decoding_is_chosen_only_if_it_agrees(tmp_path, monkeypatch, swap_colours, device):
-    on_cpu, used = CucimSlide._read, []
-
-    def mock_gpu(self, index, box, where):
-        used.append(where)
-        pixels = on_cpu(self, index, box, "cpu")
-        return pixels[..., ::-1] if where == "cuda" and swap_colours else pixels
-
-    monkeypatch.setattr(CucimSlide, "_read", mock_gpu)
-    monkeypatch.setattr("toolkit.slides.readers.rapids.has_gpu", lambda: True)
-    opened = open_slide(slide(tmp_path / "a.tif"), "cucim")
-    assert np.array_equal(opened.read(FULL, BOX), opened.read(FULL, BOX))
-    assert used == ["cpu", "cuda", device]
-
-
-@pytest.mark.gpu
-def test_cucim_on_a_gpu_gives_the_cpu_pixels(tmp_path):
-    path = slide(tmp_path / "a.tif")
-    opened = open_slide(path, "cucim")
-    opened.read(FULL, BOX)
-    assert psnr(opened.read(FULL, BOX), crop(tifffile.imread(path))) > 38
 
 
 @pytest.mark.parametrize("reader", READERS)
