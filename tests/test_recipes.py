@@ -1,4 +1,4 @@
-"""The scheduler recipes, as far as they can be checked with no scheduler (docker/check_recipes.sh)."""
+"""The scheduler recipes, with no scheduler. docker/check_recipes.sh runs a real Slurm."""
 
 import os
 import subprocess
