@@ -17,6 +17,7 @@ Seed = Annotated[int, Meta(ge=0, lt=2**31)]
 Codec = Literal["jpeg", "png"]
 Colour = Literal["scanner", "srgb"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+EmbeddingPrecision = Literal[Precision, "int8"]
 
 # The detail in a record that marks a slide whose labels shaped the encoder.
 ENCODER_SAW = "encoder_saw"
@@ -55,7 +56,7 @@ class Embedding(Struct, frozen=True, kw_only=True):
     preprocessing: str
     pooling: str
     dim: Positive
-    precision: Precision = "auto"
+    precision: EmbeddingPrecision = "auto"
 
 
 class Imported(Struct, frozen=True, kw_only=True):

@@ -3,17 +3,16 @@
 import ast
 import io
 import json
-import os
 import re
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
 
+from tests.embedding.support import AVX2, CPU, ROOT, needs_avx2, needs_kernels
 from toolkit.batch.devices import torch_threads
 from toolkit.embedding.encoder import Normalise
 from toolkit.embedding.engine import CPU_BATCH, Engine
@@ -22,9 +21,7 @@ from toolkit.embedding.kernels import fallback
 from toolkit.embedding.registry import load_encoder
 from toolkit.models.movl.backbone import Backbone
 
-ROOT = Path(__file__).parents[2]
 KERNELS = ROOT / "toolkit" / "embedding" / "kernels"
-CPU = torch.device("cpu")
 TILES = synthetic_tiles(64)
 FORWARD = [
     "mkldnn._reorder_convolution_weight",
@@ -38,10 +35,6 @@ BACKWARD = [
 ]
 PRIVATE = re.compile(
     r"torch(vision)?\.(ops\b|(cudnn|mkldnn|miopen)_|(\w+\.)*_[a-zA-Z])"  # dunders are public
-)
-
-needs_kernels = pytest.mark.skipif(
-    not fallback.has_fused_kernels(CPU, torch.float32), reason="the kernels need an x86 CPU"
 )
 
 
@@ -197,18 +190,10 @@ def test_running_out_of_memory_is_not_blamed_on_the_kernels():
 
 
 @needs_kernels
-@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2 or later")
+@needs_avx2
 def test_the_avx2_path_matches_plain_torch():
-    """torch picks its instruction set once, so another process is limited to AVX2."""
-    limits = {
-        "ATEN_CPU_CAPABILITY": "avx2",
-        "ONEDNN_MAX_CPU_ISA": "AVX2",
-        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-    }
     command = [sys.executable, "-m", "tests.embedding.avx2_parity"]
-    done = subprocess.run(
-        command, cwd=ROOT, env=os.environ | limits, capture_output=True, text=True
-    )
+    done = subprocess.run(command, cwd=ROOT, env=AVX2, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert found.pop("capability") == "AVX2"

@@ -9,37 +9,19 @@ import pytest
 import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
-from timm.models.vision_transformer import VisionTransformer
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.embedding.support import CPU, small_vit
 from toolkit.embedding import cache, frozen
 from toolkit.embedding.checkpoints import unmap_pages
-from toolkit.embedding.encoder import Encoder, Normalise
-from toolkit.embedding.from_timm import SWIGLU, Pooled
+from toolkit.embedding.encoder import Normalise
+from toolkit.embedding.from_timm import SWIGLU
 from toolkit.embedding.frozen import Frozen, choose_precision, synthetic_tiles
 from toolkit.embedding.hub import TIMM_WEIGHTS, hub_file
 from toolkit.embedding.registry import load_encoder
 from toolkit.embedding.vit import Arithmetic, fast_vit, is_plain_vit
 
-CPU, TILES = torch.device("cpu"), synthetic_tiles(64)
-
-
-def small_vit(pooling="default", **options):
-    torch.manual_seed(0)
-    model = VisionTransformer(64, 16, embed_dim=64, depth=3, num_heads=2, **options)
-    for weight in model.eval().requires_grad_(False).parameters():
-        weight += 0.05 * torch.randn_like(weight)
-    half = (0.5, 0.5, 0.5)
-    module = Pooled(model, pooling)
-    return Encoder(
-        name="v",
-        architecture="v",
-        module=module,
-        pooling=pooling,
-        size=(64, 64),
-        mean=half,
-        std=half,
-    )
+TILES = synthetic_tiles(64)
 
 
 def images_for(encoder):

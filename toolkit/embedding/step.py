@@ -3,21 +3,24 @@
 import logging
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from formats.dataset import DATA_FILES, Dataset, is_dataset, slide_folder
 from formats.errors import Refused
 from formats.recipe import (
     ENCODER_SAW,
     Embedding,
-    Precision,
+    EmbeddingPrecision,
     Recipe,
     Tiling,
     changed_settings,
     differences,
 )
-from formats.records import Record
+from formats.records import Details, Record
 from formats.shards import Tiles
 from formats.tensors import stream_features
 from formats.writer import DatasetWriter
@@ -29,6 +32,7 @@ from toolkit.batch.sharding import Shard
 from toolkit.slides.options import DEFAULT_READING, Reading
 from toolkit.tiling.cut import cut_to_memory
 from toolkit.tiling.jobs import slide_jobs
+from toolkit.tiling.plan import Plan
 from toolkit.tiling.request import Request
 from toolkit.tiling.slide_job import SlideJob
 
@@ -43,7 +47,7 @@ def embed(
     out: Path,
     *,
     encoder: "str | Encoder",
-    precision: Precision,
+    precision: EmbeddingPrecision,
     device: str,
     expected: Embedding | None = None,
     tiling: Tiling | None = None,
@@ -85,28 +89,38 @@ def embed(
         output = DatasetWriter(out, "features", Recipe(tiling=tiling, embedding=embedding))
         log.info(f"embed: {embedding.encoder} in {engine.precision} on {engine.device}")
 
-        def write(parts: Iterable[Tiles], total: int, task: SlideWork) -> int:
+        def write(
+            parts: Iterable[Tiles], sample: list[bytes], total: int, task: SlideWork
+        ) -> Outcome:
             writer, name = task.writers[0], DATA_FILES["features"]
+            route = engine.route_for(sample)
             pieces = ((part.images, part.coords) for part in parts)
-            features = engine.embed(pieces, lambda tiles: task.advance(tiles, of=total))
+            features = engine.embed(pieces, lambda tiles: task.advance(tiles, of=total), route)
             count = stream_features(writer.folder / name, features, engine.dim)
             if count:
                 writer.add(name)
-            return count
+            details: Details = {"device": engine.device, "precision": route.precision}
+            return Outcome(count, details={**details, **route.errors})
 
         def embed_slide(source: Record | Request, task: SlideWork) -> Outcome:
             if isinstance(source, Request):
                 slide = SlideJob(source, task, pool)
-                parts = pool.map(
-                    cut_to_memory,
-                    slide.parts(spread=engine.device == "cpu"),
-                    ahead=max(pool.count // 2, 1),
-                )
-                outcome = slide.outcome(write(parts, slide.planned, task))
+                plans = slide.parts(spread=engine.device == "cpu")
+                sample = _cut_sample(plans, engine.sample_size, pool)
+                parts = pool.map(cut_to_memory, plans, ahead=max(pool.count // 2, 1))
+                written = write(parts, sample, slide.planned, task)
+                outcome = slide.outcome(written.n_tiles)
+                outcome.details.update(written.details)
             else:
                 assert dataset
-                outcome = Outcome(write(dataset.tiles(source), source.n_tiles, task))
-            outcome.details.update(device=engine.device, precision=engine.precision)
+                sample = _stored_sample(dataset, source, engine.sample_size)
+                outcome = write(dataset.tiles(source), sample, source.n_tiles, task)
+            if "int8_tile_error" in outcome.details and outcome.details["precision"] != "int8":
+                log.warning(
+                    f"{source.slide_id} ran in {outcome.details['precision']}: in int8 its tiles "
+                    f"would err by {outcome.details['int8_tile_error']:.1%} and their mean by "
+                    f"{outcome.details['int8_mean_error']:.1%}."
+                )
             tiled_in = dataset.path / slide_folder(source.slide_id) if dataset else None
             if saw and saw(source.slide_id, tiled_in or task.writers[0].folder):
                 outcome.details[ENCODER_SAW] = 1
@@ -123,7 +137,26 @@ def embed(
         )
 
 
-def describe(encoder: "Encoder", dim: int, precision: Precision = "auto") -> Embedding:
+def _spread(count: int, total: int) -> list[int]:
+    """The numbers of `count` tiles at even distances, or none if the slide has no more."""
+    return [(2 * n + 1) * total // (2 * count) for n in range(count)] if total > count else []
+
+
+def _cut_sample(plans: list[Plan], count: int, pool: Workers) -> list[bytes]:
+    if not (chosen := _spread(count, sum(len(plan.corners) for plan in plans))):
+        return []
+    corners = np.concatenate([plan.corners for plan in plans])[chosen]
+    return list(pool.call(cut_to_memory, replace(plans[0], corners=corners)).images)
+
+
+def _stored_sample(dataset: Dataset, record: Record, count: int) -> list[bytes]:
+    if not (chosen := set(_spread(count, record.n_tiles))):
+        return []
+    images = (image for part in dataset.tiles(record) for image in part.images)
+    return [image for number, image in enumerate(images) if number in chosen]
+
+
+def describe(encoder: "Encoder", dim: int, precision: EmbeddingPrecision = "auto") -> Embedding:
     """What a recipe records of an encoder."""
     return Embedding(
         encoder=encoder.name,

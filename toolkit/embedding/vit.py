@@ -66,7 +66,7 @@ class Arithmetic:
         self.exact_share = 0.0
 
     def linear(self, weights: Weights) -> Layer:
-        """From N × tokens × inputs, in any precision, to N × tokens × outputs."""
+        """From N × tokens × inputs, which may be overwritten, to N × tokens × outputs."""
         weight = weights.joined(self.device, self.dtype)
         bias, gelu = weights.bias.to(self.device, self.dtype), weights.gelu
 
@@ -142,13 +142,12 @@ class FastBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Overwrites `x`."""
-        normed = self.norm(x)
+        normed, token = self.norm(x), None
+        query = self._token_query(normed[:, :1].clone()) if self._token_query else None
         projected = self._split_heads(self._qkv(normed))
-        token = None
-        if self._token_query and self.update_token:
-            (query,) = self._split_heads(self._token_query(normed[:, :1]))
+        if query is not None and self.update_token:
             keys, values = (part.to(query.dtype) for part in projected[-2:])
-            token = self.update_token(x[:, :1].clone(), query, keys, values)
+            token = self.update_token(x[:, :1].clone(), *self._split_heads(query), keys, values)
         x = self.update_all(x, *projected) if self.update_all else x[:, :1]
         if token is not None:
             x[:, :1] = token

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from formats.dataset import Dataset, is_dataset
 from formats.errors import Refused, require_exists
-from formats.recipe import Embedding, Precision, Recipe, Tiling
+from formats.recipe import Embedding, EmbeddingPrecision, Recipe, Tiling
 from formats.run import is_run, read_model
 from toolkit.batch.runner import Summary
 from toolkit.embedding import step
@@ -41,7 +41,7 @@ def embed(
     *,
     encoder: "StrPath | nn.Module | Encoder | None" = None,
     recipe: StrPath | None = None,
-    precision: Precision | None = None,
+    precision: EmbeddingPrecision | None = None,
     device: str = "auto",
     tiling: Tiling | None = None,
     reading: Reading | None = None,
@@ -54,7 +54,7 @@ def embed(
     the settings are that file's, model's or dataset's, and `encoder` says where its weights are.
     """
     batch, paths, folder = with_options(BatchOptions(), options), as_paths(inputs), as_path(out)
-    check_choice("--precision", precision or "auto", Precision)
+    check_choice("--precision", precision or "auto", EmbeddingPrecision)
     refuse_input_as_output(paths, folder)
     for path in paths:
         if not path.is_symlink():

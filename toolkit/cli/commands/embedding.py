@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from formats.recipe import Precision
+from formats.recipe import EmbeddingPrecision
 from toolkit.cli import options as o
 from toolkit.cli import output
 from toolkit.cli.command import Command
@@ -26,7 +26,9 @@ _RECIPE = Option(
     once=True,
 )
 _PRECISION = Option(
-    o.choice(Precision), "auto is the fastest that is exact enough.", default="auto"
+    o.choice(EmbeddingPrecision),
+    "auto is the fastest that is exact enough. int8 is faster on a CPU, and checked on each slide.",
+    default="auto",
 )
 
 

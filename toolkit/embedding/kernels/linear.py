@@ -10,9 +10,10 @@ from toolkit.embedding.vit import Arithmetic, Layer, Weights
 ROWS = 1024  # oneDNN picks the layout of the weights for about this many tokens
 
 
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str | None) -> Any:
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str | None) -> Tensor:
     activation: Any = ("gelu", [], gelu) if gelu else ("none", [], "")
-    return torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, bias, *activation)
+    y: Tensor = torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, bias, *activation)
+    return y
 
 
 class OneDnnArithmetic(Arithmetic):
@@ -44,7 +45,7 @@ class BorrowedArithmetic(Arithmetic):
     """fp32 on weights that are read anew for each call: for a few tiles, with no memory held."""
 
     def linear(self, weights: Weights) -> Layer:
-        def run(x: Tensor) -> Any:
+        def run(x: Tensor) -> Tensor:
             weight = weights.joined(self.device, self.dtype)
             return onednn_linear(x, weight, weights.bias, weights.gelu)
 

@@ -4,6 +4,7 @@ These are the kernels that `torch.compile` would choose, with no compiler and no
 """
 
 import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch.nn import functional
 
 from toolkit.embedding.encoder import Normalise
 from toolkit.embedding.kernels.convolution import FusedConv
+
+Conv = Callable[..., Tensor]
 
 _BACKGROUND = 236  # the grey level of an empty slide
 _FUSABLE = (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Identity, nn.Sequential, BasicBlock, Bottleneck)
@@ -86,13 +89,17 @@ class FusedResNet:
                 self.blocks.append((convs, fuse(down[0], down[1], relu=False) if down else None))
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        x = self.stem(pixels)
-        for convs, shortcut in self.blocks:
-            y = x
-            for conv in convs[:-1]:
-                y = conv(y)
-            x = convs[-1](y, shortcut(x) if shortcut else x)
-        return x.mean((2, 3), dtype=torch.float32)
+        return run_blocks(self.blocks, self.stem(pixels)).mean((2, 3), dtype=torch.float32)
+
+
+def run_blocks(blocks: Sequence[tuple[Sequence[Conv], Conv | None]], x: Tensor) -> Tensor:
+    """Each block is its convolutions, the last of which adds the skip, and its shortcut's."""
+    for convs, shortcut in blocks:
+        y = x
+        for conv in convs[:-1]:
+            y = conv(y)
+        x = convs[-1](y, shortcut(x) if shortcut else x)
+    return x
 
 
 def max_pool(x: Tensor) -> Tensor:
