@@ -1,6 +1,7 @@
 """A few looks at higher power, where the overview cannot tell tissue from a shadow or a smear."""
 
 from dataclasses import dataclass
+from itertools import islice
 from typing import cast
 
 import cv2
@@ -53,8 +54,10 @@ class CloseUp:
         depth = cv2.distanceTransform(part, cv2.DIST_L1, 3, dstType=cv2.CV_8U)
         inner = np.argwhere(depth[1:-1, 1:-1] >= depth.max() / 2) + np.array([top, left])
         places = inner[(2 * np.arange(LOOKS) + 1) * len(inner) // (2 * LOOKS)]
-        details = [self._detail(*((place + 0.5) / region.shape)) for place in places]
-        return sum(detail > least for detail in details) >= votes
+        looks = (self._detail(*((place + 0.5) / region.shape)) > least for place in places)
+        # A look decodes several stored tiles, so the last is taken only if it can decide.
+        found = sum(islice(looks, LOOKS - 1))
+        return found >= votes or (found + 1 == votes and next(looks))
 
     def _detail(self, down: float, across: float) -> float:
         level = self.slide.level_for(max(1.1 * MPP / self.mpp, 1))
