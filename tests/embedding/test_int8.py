@@ -139,6 +139,6 @@ def test_products_do_not_saturate_on_avx2():
     done = subprocess.run(command, cwd=ROOT, env=AVX2, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
-    assert found.pop("saturates")
-    for guarded, unguarded in found.values():
-        assert guarded < min(0.03, unguarded / 1.5)
+    assert found["saturates"]
+    assert max(found["guarded"]) < 1e-4
+    assert min(found["unguarded"]) > 0.4

@@ -17,6 +17,8 @@ from toolkit.cohort.collection import Collection, combine, open_input
 from toolkit.slides.options import Reading
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from toolkit.embedding.encoder import Encoder
 
 
@@ -30,7 +32,7 @@ class NewData:
     inputs: Sequence[Path]
     scratch: Path
     reading: Reading
-    encoder: str | None
+    encoder: "str | nn.Module | Encoder | None"
     device: str
     assume_compatible: bool
 
@@ -106,7 +108,7 @@ def _prepare(
         dataset = new.embed(
             source,
             work / "features",
-            resolve_encoder(new.encoder or recipe.embedding.encoder),
+            resolve_encoder(recipe.embedding.encoder if new.encoder is None else new.encoder),
             exact=recipe.embedding.precision == "fp32",
             tiling=recipe.tiling if are_slides else None,
             expected=recipe.embedding,
