@@ -6,6 +6,7 @@ from pathlib import Path
 from formats.errors import Refused
 from toolkit.tables.ids import SlideFinder, check_leading_zeros
 from toolkit.tables.reading import BLANKS, is_workbook, read_table
+from toolkit.tables.slide_lists import parse_scale
 
 _COLUMNS = ("slide_id", "mpp")
 
@@ -26,12 +27,3 @@ def read_mpp_table(path: Path, slide_ids: Sequence[str]) -> dict[str, float | st
             raise Refused(f"{path} gives {name} two different scales. Keep one.")
     check_leading_zeros(str(path), slide_ids, scales)
     return scales
-
-
-def parse_scale(path: Path, text: str | None) -> float | str:
-    """A cell's scale or, as text, why it gives none."""
-    try:
-        return float((text or "").replace(",", "."))  # no scale reaches a thousand
-    except ValueError:
-        cell = f"the mpp {text!r}" if text else "a blank or an error as its mpp"
-        return f"{path.name} gives it {cell}. Write a plain number, or remove the row."

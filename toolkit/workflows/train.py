@@ -149,8 +149,8 @@ def _fitting_the_study(settings: Settings, study: SlideStudy) -> Settings:
         settings = structs.replace(settings, members=1, ridge=0.0)
     if settings.members == 1 and (study.covariates or first.sensitivity or settings.ridge):
         raise Refused(
-            "--covariate, --sensitivity and --ridge are fitted on held-out predictions. They need "
-            "--members 2 or more, and twice as many training patients as members."
+            "--covariate, --sensitivity and ridge regression are fitted on held-out predictions. "
+            "They need --members 2 or more, and twice as many training patients as members."
         )
     return settings
 

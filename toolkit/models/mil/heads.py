@@ -9,6 +9,10 @@ from formats.errors import Refused
 from formats.recipe import Clustering, validate
 from toolkit.models.mil.settings import Settings
 
+# Measurements and survival are weak signals, which a smaller network with less noise finds best.
+_FOR_NUMBERS = {"site_damping": 0.0, "class_balance": 0.0, "epochs": 20}
+_NETWORK_FOR_NUMBERS = _FOR_NUMBERS | {"width": 128, "noise": 0.75, "ridge": 0.25}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
@@ -23,6 +27,8 @@ class Head:
     summary: str
     network: str
     settings: Settings
+    #: What changes in `settings` for a task other than classification.
+    for_numbers: Mapping[str, float] = field(default_factory=dict)
     #: How features become bags. None for a head that takes every tile.
     clustering: Clustering | None = None
     #: It sees only a slide's mean, and so has no hidden layer either.
@@ -42,7 +48,8 @@ _ALL = (
         model="protomixer",
         summary="Train ProtoMixer on prototype bags, or on features.",
         network="mixer:SetMixer",
-        settings=Settings(members=4, ridge=0.5),
+        settings=Settings(members=4),
+        for_numbers=_NETWORK_FOR_NUMBERS,
         clustering=Clustering(),
     ),
     Head(
@@ -78,24 +85,19 @@ _ALL = (
         summary="Train attention MIL, a baseline, on features or on bags.",
         network="baselines:AttentionMIL",
         settings=Settings(network="abmil", blocks=0, members=4),
+        for_numbers=_NETWORK_FOR_NUMBERS,
         switches={"remix": 0.5, "instance_loss": 0.3},
     ),
     Head(
         model="linear",
         summary="Train a linear baseline on each slide's mean feature.",
         network="baselines:MeanLinear",
-        settings=Settings(
-            network="linear", blocks=0, token_dropout=0.0, noise=0.0, members=4, ridge=0.5
-        ),
+        settings=Settings(network="linear", blocks=0, token_dropout=0.0, noise=0.0, members=4),
+        for_numbers=_FOR_NUMBERS | {"ridge": 0.5},
         mean_only=True,
     ),
 )
 HEADS = {head.settings.network: head for head in _ALL}
-#: What the default presets change for a task other than classification.
-TASK_SETTINGS: dict[str, dict[str, object]] = {
-    "regression": {"site_damping": 0.0, "class_balance": 0.0},
-    "survival": {"site_damping": 0.0, "class_balance": 0.0},
-}
 SWITCHES = {name: head.model for head in _ALL for name in head.switches}
 
 
@@ -114,7 +116,7 @@ def settings_for(
     """A model's preset for a task, with some fields changed. None keeps the preset's value."""
     for head in HEADS.values():
         if (head.model, head.preset) == (model, preset):
-            usual = TASK_SETTINGS.get(task, {}) if preset == "default" else {}
+            usual = {} if task == "classification" else head.for_numbers
             return changed(replace(head.settings, **usual), changes)
     offered = ", ".join(f"{head.model} ({head.preset})" for head in HEADS.values())
     raise Refused(f"There is no {preset} preset of {model}. Choose from: {offered}.")
