@@ -28,7 +28,7 @@ def dataset(cohort: str, kind: str = "bags") -> Path:
     features, bags = FOLDER / cohort / "features", FOLDER / cohort / "bags"
     if not (bags / "manifest.parquet").exists():
         files = data_folder() / "tcga" / cohort / "pt_files"
-        toolkit.import_features(files, features, encoder="hipt")
+        toolkit.import_features(files, features, encoder="hipt", mpp=0.5, size=4096)
         toolkit.cluster(features, bags)
     return FOLDER / cohort / kind
 

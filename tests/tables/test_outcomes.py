@@ -142,3 +142,11 @@ def test_hidden_rows_of_a_workbook_are_noticed(tmp_path, hidden):
             refuse_hidden_rows(path)
     else:
         assert refuse_hidden_rows(path) is None
+
+
+def test_rows_of_other_studies_and_totals_are_not_checked():
+    table = pl.DataFrame(
+        {"slide_id": ["a", "b", "Total"], "t": ["\uff15", "-3", "2"], "e": ["1", "0", "7"]}
+    )
+    found = LabelTable.read(table, LabelOptions(time_column="t", event_column="e")).match(["a"])
+    assert found.rows["a"].values == {"time:t": "5", "event:e": "1"}

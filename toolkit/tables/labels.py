@@ -83,7 +83,7 @@ class LabelTable:
     headers: dict[str, str]
     patient_columns: Sequence[str] = ()
     slide_table: "LabelTable | None" = None
-    patient_pattern: str | None = None
+    options: LabelOptions = field(default_factory=LabelOptions)
 
     @classmethod
     def read(cls, source: TableSource, options: LabelOptions, *, needs_labels: bool = True) -> Self:
@@ -111,15 +111,17 @@ class LabelTable:
                 )
         if "patient" not in own.headers:
             own.require({}, "slide")
-        own = own._with_values(options)
-        return replace(own, slide_table=slides, patient_pattern=options.patient_pattern)
+        own = replace(own, slide_table=slides, options=options)
+        own._with_values([False] * own.roles.height)  # every named column must be there
+        return own
 
-    def _with_values(self, options: LabelOptions) -> Self:
-        label = next(
-            (k for k, h in self.table.headers.items() if h == self.headers.get("label")), None
-        )
+    def _with_values(self, used: Sequence[bool]) -> Self:
+        keys = {header: key for key, header in self.table.headers.items()}
+        label = keys.get(self.headers.get("label", ""))
         names = self.roles["slide" if "slide" in self.headers else "patient"].fill_null("a row")
-        values = value_columns(self.table, options, label, names.to_list())
+        values = value_columns(
+            self.table, self.options, label, names.to_list(), pl.Series(used, dtype=pl.Boolean)
+        )
         headers: dict[str, list[str]] = {}
         for role, header in (key.split(":", 1) for key in values):
             headers.setdefault(role, []).append(header)
@@ -184,7 +186,9 @@ class LabelTable:
         else:
             names, key_of = self._join_on_patients(ids, find)
             keys = [name and patient_key(name) for name in names]
-        indexed = self._index("slide" if "slide" in self.headers else "patient", keys)
+        used = set(key_of.values())
+        whole = self._with_values([key in used for key in keys])
+        indexed = whole._index("slide" if "slide" in self.headers else "patient", keys)
 
         rows = {}
         for name in ids:
@@ -194,21 +198,21 @@ class LabelTable:
                 rows[name] = replace(
                     row, patient=patient, site=site, split=row.split or extra.split
                 )
-        used = set(key_of.values())
         spelt = {key: name for key, name in zip(keys, names, strict=True) if key and name}
-        labelled = "label" in self.headers or "time" in self.headers
+        labelled = "label" in whole.headers
         unused = [
             spelt[k]
             for k, r in indexed.items()
             if k not in used and (r.has_outcome or not labelled)
         ]
         check_leading_zeros(self.table.name, [name for name in ids if name not in rows], unused)
+        labelled = labelled or "time" in whole.headers
         if not any(row.has_outcome or not labelled for row in rows.values()):
             raise Refused(self._nothing_matched(ids, list(spelt.values())))
         return Matches(
             self.table.name,
             rows,
-            (slides.headers if slides else {}) | self.headers,
+            (slides.headers if slides else {}) | whole.headers,
             {label for row in indexed.values() for label in row.labels},
             unused,
             {name: row.patient for name, row in about.items() if row.patient},
@@ -237,7 +241,7 @@ class LabelTable:
         key_of = {
             name: patient_key(
                 patients.get(name)
-                or find_pattern(self.patient_pattern, name)
+                or find_pattern(self.options.patient_pattern, name)
                 or tcga_patient(name)
                 or name
             )

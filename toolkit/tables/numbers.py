@@ -10,6 +10,8 @@ from toolkit.tables.ids import is_placeholder
 _PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}((?P=mark)\d{3})*([.,]\d+)?", re.ASCII)
 _SPACE_IN_THOUSANDS = re.compile(r"(?<=\d)[ '’\u00a0\u202f](?=\d{3}(?!\d))")  # noqa: RUF001
+# The full-width forms, and the true minus sign.
+_TO_ASCII = {0xFF00 + at: 0x20 + at for at in range(1, 0x5F)} | {0x2212: ord("-")}
 
 
 def is_number(cell: str) -> bool:
@@ -52,7 +54,7 @@ def is_gap(cell: str) -> bool:
 
 
 def _tidy(cell: str) -> str:
-    return _SPACE_IN_THOUSANDS.sub("", cell.replace("−", "-"))
+    return _SPACE_IN_THOUSANDS.sub("", cell.translate(_TO_ASCII))
 
 
 def _decimal_mark(text: str) -> str | None:

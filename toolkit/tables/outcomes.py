@@ -33,11 +33,12 @@ _VITAL_STATUS = {
 
 
 def value_columns(
-    table: Table, options: LabelOptions, label: str | None, rows: Sequence[str]
+    table: Table, options: LabelOptions, label: str | None, rows: Sequence[str], used: pl.Series
 ) -> dict[str, pl.Series]:
     """The cells that become each row's `values`. `label` is the key of a sole label column.
 
-    Times and events are brought into one form here, so that a pack never carries a guess.
+    Times and events are brought into one form here, so that a pack never carries a guess. Only
+    the `used` rows are checked: the others may be totals, or another study's.
     """
 
     def column(name: str, option: str) -> tuple[str, pl.Series]:
@@ -47,8 +48,9 @@ def value_columns(
                 f"Check {option}."
             )
         cells = table.cells[key].str.replace(WHOLE_NUMBER, "$1")
-        _refuse_dates(table, table.headers[key], cells, rows)
-        return table.headers[key], cells
+        checked = pl.select(pl.when(used).then(cells)).to_series()
+        _refuse_dates(table, table.headers[key], checked, rows)
+        return table.headers[key], cells if option == "--label-column" else checked
 
     values = {}
     for name in [label] if label else options.label_columns:
@@ -62,7 +64,7 @@ def value_columns(
         option = "--censored-column" if censored else "--event-column"
         header, cells = column(str(options.censored_column or options.event_column), option)
         values[f"event:{header}"] = _events(cells, rows, f"{header} in {table.name}", censored)
-        if ("cens" in header.casefold()) != censored:
+        if used.any() and ("cens" in header.casefold()) != censored:
             meaning = "censored" if censored else "an event"
             log.warning(f"1 in {header} is taken to mean {meaning}, as {option} says.")
     for name in options.covariates:

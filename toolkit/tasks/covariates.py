@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
+from unicodedata import normalize
 
 import numpy as np
 from msgspec.structs import replace
@@ -101,7 +102,7 @@ def codes_for_missing(numbers: Array) -> Indices:
 
 
 def _key(cell: str) -> str:
-    return "".join(cell.casefold().split())
+    return "".join(normalize("NFKC", cell).casefold().split()).rstrip(".")
 
 
 def _numbers(values: "Values", covariate: Covariate) -> Array:
