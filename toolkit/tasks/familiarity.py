@@ -19,7 +19,9 @@ SHORTFALL_RATE, DISTANCE_RATE = 0.07, 0.01
 MAX_AXES = 64
 #: Axes must stay aggregates: as many axes as slides would give each slide away.
 SLIDES_AN_AXIS = 5
-MIN_PATIENTS, MIN_SITES, FOLDS, MAX_SLIDES = 8, 3, 5, 8192
+MIN_PATIENTS, MIN_SITES, MAX_SLIDES = 8, 3, 8192
+#: With few folds of sites, the limits would depend on which large hospitals were held out together.
+PATIENT_FOLDS, SITE_FOLDS = 5, 20
 _PREFIX = "familiarity."
 
 
@@ -44,7 +46,8 @@ class Familiarity:
         means, sizes = means[rows].astype(np.float32), np.unique(sites, return_counts=True)[1]
         by_site = len(sizes) >= MIN_SITES and 3 * sizes.max() <= 2 * len(sites)
         groups = (sites if by_site else patients)[rows]
-        fold_of = assign_folds(np.zeros_like(groups), groups, FOLDS, (0,))
+        folds = SITE_FOLDS if by_site else PATIENT_FOLDS
+        fold_of = assign_folds(np.zeros_like(groups), groups, folds, (0,))
         shortfall, distance = np.concatenate(
             [
                 cls._describe(means[fold_of != fold]).scores(means[fold_of == fold])
