@@ -11,6 +11,7 @@ With --develop the test split is not touched: the training patches are divided 6
 import argparse
 import json
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 import faiss
@@ -18,9 +19,10 @@ import numpy as np
 import polars as pl
 import torch
 
-from benchmarks.common import SCRATCH, data_folder, toolkit
+from benchmarks.common import SCRATCH, data_folder, fresh, toolkit
 from formats.tensors import Array
 from toolkit.interop.importing import import_features
+from toolkit.workflows.predict import predict
 
 FOLDER = SCRATCH / "small-lesions"
 BAG, PATCH_PIXELS = 500, 96
@@ -34,39 +36,60 @@ MODELS = {
 }
 
 
-def patch_features() -> dict[str, Array]:
-    """The truncated ResNet-50's features for each split and class, embedded once."""
-    cache = FOLDER / "patches.npz"
+def patch_features(
+    encoder: str = "resnet50-trunc", precision: str = "auto", count: int | None = None
+) -> dict[str, Array]:
+    """The features of each split and class, or of `count` patches of each, embedded once."""
+    cache = FOLDER / f"patches-{encoder.replace('/', '-')}-{precision}-{count or 'all'}.npz"
     if not cache.exists():
         from toolkit.embedding.engine import Engine
         from toolkit.embedding.registry import load_encoder
 
-        pieces = (
-            ([path.read_bytes() for path in sorted(folder.iterdir())], folder)
-            for folder in sorted((data_folder() / "pcam").glob("*/*"))
-        )
-        with Engine(load_encoder("resnet50-trunc"), size=PATCH_PIXELS) as engine:
-            found = {f"{at.parent.name}_{at.name}": rows for rows, at in engine.embed(pieces)}
+        found = {}
+        with Engine(load_encoder(encoder), size=PATCH_PIXELS, precision=precision) as engine:
+            for folder in sorted((data_folder() / "pcam").glob("*/*")):
+                images = [path.read_bytes() for path in sorted(folder.iterdir())[:count]]
+                if folder.name == "normal":  # int8's sample must not prepare it for the lesion
+                    route = engine.route_for(images[: engine.sample_size])
+                    print(f"{folder.parent.name} runs in {route.precision} {route.errors or ''}")
+                ((rows, _),) = engine.embed([(images, None)], route=route)
+                found[f"{folder.parent.name}_{folder.name}"] = rows
         FOLDER.mkdir(parents=True, exist_ok=True)
         np.savez(cache, **found)
     return dict(np.load(cache))
 
 
-def compose(normal: Array, tumour: Array, count: int, rng: np.random.Generator) -> list[Array]:
-    """Every second bag has a lesion."""
+def clusters_of(normal: Array) -> Array:
     kmeans = faiss.Kmeans(normal.shape[1], 20, seed=1, min_points_per_centroid=1)
     kmeans.train(normal)
-    cluster = kmeans.assign(normal)[1]
-    bags = []
+    return kmeans.assign(normal)[1]
+
+
+def neighbours(tumour: Array, rng: np.random.Generator) -> Array:
+    """The 100 patches that are nearest to one of them."""
+    return ((tumour - tumour[rng.integers(len(tumour))]) ** 2).sum(axis=1).argsort()[:100]
+
+
+def compose(normal: Array, tumour: Array, count: int, rng: np.random.Generator) -> list[Array]:
+    """Rows in the table of normal and then tumour patches. Every second bag has a lesion."""
+    cluster, bags = clusters_of(normal), []
     for number in range(count):
         chances = rng.dirichlet([0.7] * 20)[cluster] / np.bincount(cluster)[cluster]
-        bag = normal[rng.choice(len(normal), BAG, p=chances / chances.sum())]
+        bag = rng.choice(len(normal), BAG, p=chances / chances.sum())
         if number % 2:
             size = round(BAG * 10 ** rng.uniform(-2, -1))
-            distances = ((tumour - tumour[rng.integers(len(tumour))]) ** 2).sum(axis=1)
-            bag[:size] = tumour[rng.choice(distances.argsort()[:100], size)]
+            bag[:size] = len(normal) + rng.choice(neighbours(tumour, rng), size)
         bags.append(rng.permutation(bag))
     return bags
+
+
+def import_bags(bags: Iterable[tuple[str, Array]], folder: Path) -> Path:
+    (folder / "pt").mkdir(parents=True, exist_ok=True)
+    for name, bag in bags:
+        torch.save(torch.from_numpy(bag), folder / "pt" / f"{name}.pt")
+    import_features([folder / "pt"], folder / "features", encoder="resnet50-trunc")
+    shutil.rmtree(folder / "pt")
+    return folder / "features"
 
 
 def write_cohort(folder: Path, seed: int, *, develop: bool) -> None:
@@ -77,18 +100,35 @@ def write_cohort(folder: Path, seed: int, *, develop: bool) -> None:
             patches[f"train_{kind}"], patches[f"test_{kind}"] = np.split(
                 mixed, [len(mixed) * 6 // 10]
             )
-    (folder / "pt").mkdir(parents=True, exist_ok=True)
-    rows = []
+    rows, named = [], {}
     for split, count in (("train", 400), ("test", 300)):
-        bags = compose(patches[f"{split}_normal"], patches[f"{split}_tumour"], count, rng)
-        for number, bag in enumerate(bags):
-            name = f"{split}{number:03}"
-            torch.save(torch.from_numpy(bag), folder / "pt" / f"{name}.pt")
+        normal, tumour = patches[f"{split}_normal"], patches[f"{split}_tumour"]
+        table = np.concatenate([normal, tumour])
+        for number, bag in enumerate(compose(normal, tumour, count, rng)):
+            named[name := f"{split}{number:03}"] = table, bag
             rows.append((name, name, "tumour" if number % 2 else "normal", split))
-    import_features([folder / "pt"], folder / "features", encoder="resnet50-trunc")
-    shutil.rmtree(folder / "pt")
+    import_bags(((name, table[bag]) for name, (table, bag) in named.items()), folder)
     columns = ["slide_id", "case_id", "label", "split"]
     pl.DataFrame(rows, columns, orient="row").write_csv(folder / "labels.csv")
+
+
+def trained(name: str, seed: int, *, develop: bool = False) -> Path:
+    folder = FOLDER / f"{'develop' if develop else 'test'}-{seed}"
+    if not (folder / "labels.csv").exists():
+        write_cohort(folder, seed, develop=develop)
+    model, *options = MODELS[name]
+    options += ["--labels", str(folder / "labels.csv"), "--split-column", "split"]
+    toolkit("train", model, folder / "features", "--out", folder / name, "--seed", seed, *options)
+    return folder / name
+
+
+def tumour_chances(run: Path, bags: Iterable[Array]) -> Array:
+    """What a run predicts for further bags."""
+    folder = fresh("further-bags")
+    features = import_bags(((f"{number:04}", bag) for number, bag in enumerate(bags)), folder)
+    table = predict(run, features, folder / "p.csv", assume_compatible=True).table
+    shutil.rmtree(folder)
+    return table.sort("slide_id")["p_tumour"].to_numpy()
 
 
 def main() -> None:
@@ -98,23 +138,9 @@ def main() -> None:
     parser.add_argument("--models", default=",".join(MODELS))
     arguments = parser.parse_args()
     for seed in arguments.seeds:
-        folder = FOLDER / f"{'develop' if arguments.develop else 'test'}-{seed}"
-        if not (folder / "labels.csv").exists():
-            write_cohort(folder, seed, develop=arguments.develop)
         for name in arguments.models.split(","):
-            model, *options = MODELS[name]
-            options += ["--labels", str(folder / "labels.csv"), "--split-column", "split"]
-            toolkit(
-                "train",
-                model,
-                folder / "features",
-                "--out",
-                folder / name,
-                "--seed",
-                seed,
-                *options,
-            )
-            auroc = json.loads((folder / name / "metrics.json").read_text())["auroc"]
+            run = trained(name, seed, develop=arguments.develop)
+            auroc = json.loads((run / "metrics.json").read_text())["auroc"]
             low, high = auroc["ci95"]
             print(
                 f"| {seed} | {name} | {auroc['mean']:.3f} | {low:.3f} to {high:.3f} |", flush=True
