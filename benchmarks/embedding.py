@@ -1,6 +1,6 @@
-"""`toolkit embed` on a CPU, beside LazySlide, open_clip and the CPU's own limit.
+"""`toolkit embed` on a CPU, each figure beside its peer.
 
-Usage: python -m benchmarks.embedding [lazyslide] [steady] [clip] [small] [memory] [growth]
+Usage: python -m benchmarks.embedding [PART...], with the parts that PARTS lists.
 LAZYSLIDE_PYTHON names the Python of an environment that has LazySlide.
 """
 
@@ -8,13 +8,17 @@ import json
 import os
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.common import SCRATCH, evict, fresh, measure, tiles_in, toolkit
-from benchmarks.slides import slide_with
+from benchmarks.slides import as_dicom, slide_with
 
 # The engine was tuned on tiles of the other sources.
 UNSEEN = {"mpp": 0.2527, "source": "carcinoma"}
+VIT_L = "vit_large_patch16_224.augreg_in21k_ft_in1k"  # UNI's shape, with open weights
+PEER_BATCH = 8
 
 
 def embed(inputs, *options):
@@ -30,33 +34,40 @@ def show(name, run, tiles):
     return rate
 
 
+def precisions_used():
+    from formats.dataset import Dataset
+
+    return {
+        record.details["precision"] for record in Dataset(SCRATCH / "features").records.values()
+    }
+
+
 def peer(slide, **options):
     script = Path(__file__).with_name("lazyslide_peer.py")
     run = measure(os.environ["LAZYSLIDE_PYTHON"], script, slide, json.dumps(options))
     return run, json.loads(run.output.splitlines()[-1])
 
 
-def lazyslide():
-    trials = [{"batch_size": b, "num_workers": w} for b, w in [(1, 0), (4, 0), (8, 0), (4, 1)]]
-    rates = []
-    for options in trials:
-        _, loop = peer(slide_with(80, **UNSEEN), **options)
-        rates.append(loop["tiles"] / loop["seconds"])
-        print(f"LazySlide {options}: {rates[-1]:.1f} tiles/s in its loop", flush=True)
-    best = trials[rates.index(max(rates))]
+def lazyslide_settings():
+    for batch, workers in [(1, 0), (4, 0), (8, 0), (4, 1)]:
+        _, loop = peer(slide_with(80, **UNSEEN), batch_size=batch, num_workers=workers)
+        print(f"batch {batch}, {workers} workers: {loop['tiles'] / loop['seconds']:.1f} tiles/s")
 
-    slide, large = slide_with(2_050, **UNSEEN), slide_with(20_000, **UNSEEN)
-    ours = show("toolkit", *embed(slide))
-    for options in ({}, best):
-        run, loop = peer(slide, **options)
-        print(
-            f"  toolkit is {ours / show(f'LazySlide {options}', run, loop['tiles']):.1f}× as fast"
-        )
-    evict(large)
-    cold, tiles = embed(large)
-    show("toolkit, cold cache", cold, tiles)
-    scaled = run.seconds + loop["seconds"] * (tiles / loop["tiles"] - 1)
-    print(f"  {scaled / cold.seconds:.1f}× LazySlide's best, scaled to {scaled:.0f} s")
+
+def lazyslide():
+    """With the best of its settings above."""
+    run, loop = peer(slide := slide_with(2_050, **UNSEEN), batch_size=1, num_workers=0)
+    theirs = show("LazySlide", run, loop["tiles"])
+    print(f"  {loop['tiles'] / loop['seconds']:.1f} tiles/s in its loop")
+    for precision in ("auto", "int8"):
+        ours = show(precision, *embed(slide, "--precision", precision))
+        print(f"  {ours / theirs:.1f}× LazySlide, in {precisions_used()}")
+
+
+def large():
+    for precision in ("auto", "int8"):
+        evict(slide := slide_with(10_000, **UNSEEN))
+        show(f"cold cache, {precision}", *embed(slide, "--precision", precision))
 
 
 def some_tiles(count):
@@ -73,86 +84,121 @@ def timed(function, *arguments):
     return time.perf_counter() - start, result
 
 
-def steady():
-    """Rounds alternate, as a shared machine's speed drifts."""
+def against_timm(encoder, count, rounds=2, default="auto"):
+    """Steady rates. Rounds alternate, as a shared machine's speed drifts. timm decodes nothing."""
     import torch
-    from torch.utils.flop_counter import FlopCounterMode
 
+    from toolkit.batch.devices import torch_threads
     from toolkit.embedding.engine import Engine
-    from toolkit.embedding.frozen import DTYPES
+
+    tiles, images = some_tiles(max(count, 24)), torch.randn(count, 3, 224, 224)
+    model = encoder.module.model.requires_grad_()  # so that autocast casts each weight once
+
+    def plain(batches):
+        with torch_threads(None), torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+            model(images[:1])
+            return timed(lambda: [model(batch) for batch in batches])[0]
+
+    def ours(engine, route):
+        return timed(list, engine.embed([(tiles[:count], None)], route=route))[0]
+
+    with ExitStack() as stack:
+        routes = []
+        for precision in (default, "int8"):
+            engine = stack.enter_context(
+                Engine(encoder, size=224, device="cpu", precision=precision)
+            )
+            seconds, route = timed(engine.route_for, tiles[:24])
+            routes.append((engine, route))
+        print(f"{encoder.architecture}: int8's check takes {seconds:.1f} s a slide")
+        for _ in range(rounds):
+            theirs = count / plain(images.split(PEER_BATCH))
+            rates = {route.precision: count / ours(engine, route) for engine, route in routes}
+            shown = (f"{name} {rate:.2f} ({rate / theirs:.2f}×)" for name, rate in rates.items())
+            print(f"  tiles/s: timm {theirs:.2f},", ", ".join(shown), flush=True)
+
+
+def vit_b():
     from toolkit.embedding.registry import load_encoder
 
-    encoder, tiles = load_encoder("resnet50-trunc"), some_tiles(400)
-    with FlopCounterMode(display=False) as counter:
-        encoder.module(torch.zeros(1, 3, 224, 224))
-    for _ in range(3):
-        with Engine(encoder, size=224, device="cpu") as engine:
-            list(engine.embed([(tiles[:16], None)]))
-            rate = len(tiles) / timed(list, engine.embed([(tiles, None)]))[0]
-        matrix = torch.randn(4096, 4096).to(DTYPES[engine.precision])
-        limit = 2 * 4096**3 / min(timed(torch.mm, matrix, matrix)[0] for _ in range(6))
-        share = rate * counter.get_total_flops() / limit
-        print(f"{engine.precision}: {rate:.0f} tiles/s, {share:.0%} of {limit / 1e9:.0f} GFLOP/s")
+    against_timm(load_encoder("hf-hub:google/vit-base-patch16-224"), 48)
 
 
-def clip():
-    import io
-
-    import open_clip
-    import torch
-    from PIL import Image
-
-    from toolkit.embedding.engine import Engine
+def vit_l():
     from toolkit.embedding.registry import load_encoder
 
-    tiles = some_tiles(384)
-    model, _, transform = open_clip.create_model_and_transforms("ViT-B-32-quickgelu", "openai")
-
-    @torch.no_grad()
-    def plain():
-        batches = (tiles[i : i + 32] for i in range(0, len(tiles), 32))
-        images = ([transform(Image.open(io.BytesIO(t))) for t in batch] for batch in batches)
-        return torch.cat([model.eval().encode_image(torch.stack(batch)) for batch in images])
-
-    theirs, expected = timed(plain)
-    with Engine(load_encoder("clip-vit-b32"), size=224, device="cpu") as engine:
-        ours, ((features, _),) = timed(list, engine.embed([(tiles, None)]))
-    cosine = torch.cosine_similarity(torch.from_numpy(features), expected).min()
-    rates = f"{len(tiles) / ours:.0f} against {len(tiles) / theirs:.0f} tiles/s"
-    print(f"CLIP ViT-B/32: {rates}, {theirs / ours:.1f}×, least cosine {cosine:.5f}")
+    against_timm(load_encoder(f"timm:{VIT_L}"), 32)
 
 
-def small():
-    slide, folder = slide_with(20, **UNSEEN), fresh("many")
-    folder.mkdir()
-    for number in range(200):
-        (folder / f"{number}.svs").symlink_to(slide)
-    show("one small slide", *embed(slide_with(45, **UNSEEN)))
-    show("the same in fp32", *embed(slide_with(45, **UNSEEN), "--precision", "fp32"))
-    run, tiles = embed(folder)
-    many = show("200 small slides", run, tiles)
-    large = embed(slide_with(tiles, **UNSEEN))
-    print(f"  {many / show('as many tiles in one slide', *large):.0%} of its rate")
+def vit_g():
+    """H-optimus-0's shape with random weights, for which a probe would say nothing."""
+    import torch
+
+    from toolkit.embedding.from_timm import from_preset
+    from toolkit.embedding.presets import PRESETS
+
+    with torch.device("meta"):
+        encoder = from_preset("h-optimus-0", PRESETS["h-optimus-0"], None)
+    noise = 0.02 * torch.randn(2**24)
+    for weight in encoder.module.to_empty(device="cpu").parameters():
+        weight.copy_(noise[: weight.numel()].view_as(weight))
+    against_timm(encoder, 8, rounds=1, default="bf16")
 
 
-def memory():
-    show("one slide", *embed(slide_with(100_000, 0.499, source="carcinoma")))
+def start():
+    """Two tiles. The first start hashes the weights and probes the precision."""
+    from huggingface_hub import constants
+
+    options = slide_with(45, **UNSEEN), "--encoder", f"timm:{VIT_L}", "--max-tiles", 2
+    with patch.dict(os.environ, HF_HOME=str(fresh("home")), HF_HUB_CACHE=constants.HF_HUB_CACHE):
+        show("first start", *embed(*options))
+        for _ in range(2):
+            print(f"import timm: {measure(sys.executable, '-c', 'import timm').seconds:.1f} s")
+            show("later start", *embed(*options))
+        show("int8", *embed(*options, "--precision", "int8"))
+        show("a full load", *embed(*options[:-1], 32))
 
 
-def growth():
-    """`memory` in a tenth of the time: the network sees each tile shrunk to 48 pixels."""
-    script = (
-        "import dataclasses, pathlib, sys, toolkit;"
-        "from toolkit.embedding.registry import load_encoder;"
-        "small = dataclasses.replace(load_encoder('resnet50-trunc'), size=(48, 48));"
-        "slide, out = map(pathlib.Path, sys.argv[1:]);"
-        "toolkit.embed([slide], out, encoder=small, device='cpu')"
-    )
-    slide, out = slide_with(100_000, 0.499, source="carcinoma"), fresh("features")
-    show("one slide", measure(sys.executable, "-c", script, slide, out), tiles_in(out))
+def slide_to_bag():
+    options = "--encoder", f"timm:{VIT_L}", "--precision", "int8", "--max-tiles", 512
+    run, tiles = embed(slide_with(12_000, **UNSEEN), *options)
+    show(f"ViT-L in {precisions_used()}", run, tiles)
+    bag = toolkit("cluster", SCRATCH / "features", "--out", fresh("bags"))
+    print(f"  {run.seconds + bag.seconds:.0f} s to the bag")
 
+
+def sample():
+    """The same sample of a small slide and of a large one."""
+    for tiles in (2_050, 12_000):
+        show(f"from {tiles:,}", *embed(slide_with(tiles, **UNSEEN), "--max-tiles", 512))
+
+
+def readers():
+    slide = slide_with(500, **UNSEEN)
+    for reader in ("tifffile", "cucim", "openslide"):
+        show(reader, *embed(slide, "--reader", reader))
+    show("DICOM", *embed(as_dicom(slide)))
+
+
+def predict():
+    """One slide, with the demo's run."""
+    import toolkit as library
+
+    if not (run := SCRATCH / "demo" / "run").exists():
+        toolkit("demo", "--out", run.parent)
+    show("embed", *embed(slide := slide_with(500, **UNSEEN)))
+    print(f"shell: {toolkit('predict', run, slide, '--out', fresh('p') / 'p.csv').seconds:.1f} s")
+    model = library.load_model(run)
+    for call in ("first", "second"):
+        print(f"Python, {call} call: {timed(model.predict, slide)[0]:.1f} s")
+
+
+PARTS = (
+    *(lazyslide_settings, lazyslide, large, vit_b, vit_l, vit_g, start),
+    *(slide_to_bag, sample, readers, predict),
+)
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (lazyslide, steady, clip, small, memory, growth)}
+    parts = {part.__name__: part for part in PARTS}
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()

@@ -26,7 +26,7 @@ Ranges = dict[FusedConv, tuple[Tensor, Tensor]]
 
 
 class Int8ResNet:
-    batch, clips = 2, True
+    batch, clips = 4, True
 
     def __init__(self, model: Any, normalise: Normalise) -> None:
         self._normalise, self._exact = normalise, FusedResNet(model, normalise, _CPU, torch.float32)

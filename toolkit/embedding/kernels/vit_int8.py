@@ -43,12 +43,15 @@ class Int8ViT:
 
     def __init__(self, module: nn.Module, normalise: Normalise) -> None:
         self._thread = threading.local()
-        self._exact = nn.Sequential(normalise, fast_vit(module, _Observing(self._thread)))
+        self._observing = _Observing(self._thread)
+        self._exact = nn.Sequential(normalise, fast_vit(module, self._observing))
         self._rounded = nn.Sequential(normalise, fast_vit(module, _Int8(self._thread)))
 
     def observe(self, pixels: Tensor) -> tuple[Tensor, Centres]:
         """Features in fp32, and what `calibrate` needs."""
-        self._thread.centres = {}
+        # Made layer by layer, these would pin a gigabyte of freed buffers in the heap.
+        widths = self._observing.widths.items()
+        self._thread.centres = {key: (torch.empty(i), torch.empty(o)) for key, (i, o) in widths}
         return self._exact(pixels), self._thread.centres
 
     def calibrate(self, observed: Sequence[Centres]) -> Callable[[Tensor], Tensor]:
@@ -71,12 +74,15 @@ class _Observing(BorrowedArithmetic):
     def __init__(self, thread: threading.local) -> None:
         super().__init__(_CPU, torch.float32)
         self._thread, self.exact = thread, BorrowedArithmetic(_CPU, torch.float32)
+        self.widths: dict[int, tuple[int, int]] = {}
 
     def linear(self, weights: Weights) -> Layer:
+        key = weights.parts[0].data_ptr()
+        self.widths[key] = weights.parts[0].shape[1], len(weights.bias)
+
         def run(x: Tensor) -> Tensor:
-            weight, mean = weights.joined(_CPU, torch.float32), x.mean((0, 1))
-            output = functional.linear(mean, weight, weights.bias)
-            self._thread.centres[weights.parts[0].data_ptr()] = mean, output
+            weight, (mean, output) = weights.joined(_CPU, torch.float32), self._thread.centres[key]
+            torch.addmv(weights.bias, weight, torch.mean(x, (0, 1), out=mean), out=output)
             return onednn_linear(x, weight, weights.bias, weights.gelu)
 
         return run
