@@ -25,6 +25,7 @@ from toolkit.report.tissue import Tissue
 log = logging.getLogger(__name__)
 
 SIDE, LEGEND_HEIGHT = 1024, 48
+INDEX = "index.html"
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,12 @@ class HeatMaps:
             raise Refused(f"{self.folder} is a file. Give --heatmaps a folder.")
         # Annotations and pictures of slides go by the same names as the maps.
         for path in (*self.folder.glob("*.png"), *self.folder.glob("*.geojson")):
-            refuse_foreign(path, tag("heatmap").partition("/")[0], "heat map", "--heatmaps")
+            refuse_others(path)
+        refuse_others(self.folder / INDEX)
+
+
+def refuse_others(path: Path) -> None:
+    refuse_foreign(path, tag("heatmap").partition("/")[0], "heat map", "--heatmaps")
 
 
 class Painter:

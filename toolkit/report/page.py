@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import jinja2
 from PIL import Image
@@ -59,15 +60,25 @@ class Page:
     shows: list[str] = field(default_factory=list)
 
     def html(self) -> str:
-        environment = jinja2.Environment(
-            loader=jinja2.PackageLoader("toolkit.report", "."),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        environment.filters["cell"] = _cell
-        return environment.get_template("page.html").render(page=self, version=__version__)
+        return render("page.html", page=self)
+
+
+def render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(version=__version__, **values)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("toolkit.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"cell": _cell, "data_url": _data_url}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment
 
 
 def _cell(value: object) -> str:
@@ -81,4 +92,9 @@ def embedded(picture: Image.Image | Array, side: int) -> str:
     image = picture if isinstance(picture, Image.Image) else Image.fromarray(picture)
     image.thumbnail((side, side), reducing_gap=1.0)
     image.save(file := io.BytesIO(), "JPEG", quality=80 if side > 200 else 60, optimize=True)
-    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+    return _data_url(file.getvalue(), "image/jpeg")
+
+
+def _data_url(data: bytes | str, kind: str) -> str:
+    raw = data.encode() if isinstance(data, str) else data
+    return f"data:{kind};base64,{base64.b64encode(raw).decode()}"
