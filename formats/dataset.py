@@ -114,15 +114,24 @@ class Dataset:
     """
 
     def __init__(self, path: Path, *, only: Collection[str] | None = None) -> None:
-        if not is_dataset(path):
+        try:
+            document = (path / HEADER).read_bytes()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             require_exists(path)
             raise Refused(
                 f"{path} is not a dataset: it has no {HEADER}. Give a folder that `toolkit tile`, "
                 "`embed`, `cluster`, `import` or `merge` wrote with --out."
-            )
-        header = parse_json((path / HEADER).read_bytes(), Header, "dataset", path / HEADER)
+            ) from None
+        header = parse_json(document, Header, "dataset", path / HEADER)
         self.path, self.kind, self.recipe = path, header.kind, header.recipe
         self._only = None if only is None else set(only)
+
+    def afresh(self) -> "Dataset":
+        """The same dataset, of which nothing has been read but its header, which never changes."""
+        fresh = object.__new__(Dataset)
+        fresh.path, fresh.kind, fresh.recipe = self.path, self.kind, self.recipe
+        fresh._only = self._only
+        return fresh
 
     @cached_property
     def removed(self) -> Removed:
@@ -169,6 +178,10 @@ class Dataset:
     def rosters(self) -> dict[Path, Roster]:
         return _documents(self.path / "rosters", Roster, "roster")
 
+    @cached_property
+    def _rosters(self) -> dict[Path, Roster]:
+        return self.rosters()
+
     def is_owed(self, slide_id: str) -> bool:
         """Whether a slide has yet to be tried on its present input."""
         if slide_id in self.removed or (self._only is not None and slide_id not in self._only):
@@ -179,7 +192,7 @@ class Dataset:
 
     def unfinished(self) -> list[str]:
         """A sentence for each reason why this dataset is not a whole and current result."""
-        reasons, rosters = [], self.rosters()
+        reasons, rosters = [], self._rosters
         for path, roster in rosters.items():
             owed = [list(filter(self.is_owed, shard)) for shard in roster.shards]
             if slides := [slide for shard in owed for slide in shard]:
@@ -209,7 +222,7 @@ class Dataset:
     def inputs(self) -> list["Dataset"]:
         """The datasets that this one was made from, as far as they are still at hand."""
         found = []
-        for upstream in dict.fromkeys(roster.upstream for roster in self.rosters().values()):
+        for upstream in dict.fromkeys(roster.upstream for roster in self._rosters.values()):
             with contextlib.suppress(*_INPUT_AWAY):
                 if source := self._input(upstream):
                     found.append(source)

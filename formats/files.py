@@ -90,7 +90,11 @@ def refuse_foreign(path: Path, mark: str, what: str, option: str = "--out") -> N
 
 
 def write_json(path: Path, document: object) -> None:
-    write_bytes(path, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+    write_bytes(path, json_bytes(document))
+
+
+def json_bytes(document: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
 
 
 def parse_json(data: bytes, shape: type[T], kind: str, path: Path) -> T:

@@ -45,9 +45,9 @@ def _noted(record: Record, note: Outdated | None) -> Record:
 def rebuild(path: Path) -> None:
     """Write the manifest until it stands: another process may add a record meanwhile."""
     known: _Known = {}
-    written_notes = None
+    dataset, written_notes = Dataset(path), None
     while True:
-        changed = _look_again(dataset := Dataset(path), known)
+        changed = _look_again(dataset := dataset.afresh(), known)
         if (notes := dataset.notes()) == written_notes and not changed:
             return
         table = tabulate(dataset.kind, (record for _, record in known.values()), notes)

@@ -50,9 +50,10 @@ def remains(dataset: Path, removed: Removed) -> list[Path]:
     return [p for p in found if not in_bucket(p) or p.is_file() or any(p.rglob("*"))]
 
 
-def finish_removals(dataset: Path, *, rebuild: bool = False) -> None:
+def finish_removals(dataset: Path, *, rebuild: bool = False) -> Removed:
+    """Returns the removals that last."""
     if not (removed := Removed(dataset)):
-        return
+        return removed
     locks = NumberedLocks(dataset)
 
     def delete(path: Path) -> None:
@@ -71,3 +72,4 @@ def finish_removals(dataset: Path, *, rebuild: bool = False) -> None:
     for path, removal in removed.removals.items():
         if not removal.lasting:
             path.unlink(missing_ok=True)
+    return Removed(dataset)

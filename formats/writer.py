@@ -23,6 +23,7 @@ from formats.dataset import (
 from formats.errors import Refused
 from formats.files import (
     digest,
+    json_bytes,
     parse_json,
     remove_leftovers,
     seal,
@@ -46,6 +47,7 @@ from formats.records import (
 )
 from formats.run import RUN
 from formats.storage.leases import confirm_leases
+from formats.storage.path import BucketPath
 from formats.tensors import Array
 
 _STAGED_RECORD = ".record.json"
@@ -103,9 +105,9 @@ class SlideWriter:
         if (record := self.result()) and record.origin and record.origin.content == origin.content:
             write_json(self.record_path, record.found_at(origin))
 
-    def begin(self) -> None:
-        """Where there is a result already, write beside it."""
-        if self.result():
+    def begin(self, earlier: Record | None) -> None:
+        """Where there is an `earlier` result, write beside it."""
+        if earlier:
             self.folder = self._staging
         else:
             self.record_path.unlink(missing_ok=True)
@@ -184,11 +186,14 @@ class DatasetWriter:
                     "Choose another --out."
                 )
         self.path, self.recipe, self._locks = path, recipe, NumberedLocks(path)
-        if not started:
+        header = Header(kind=kind, recipe=recipe)
+        if not started and isinstance(target := path / HEADER, BucketPath):
+            target.bucket.write_if(target.key, json_bytes(header), None)
+        elif not started:
             with self._locks.hold(_HEADER_LOCK):
                 if not is_dataset(path):
-                    write_json(path / HEADER, Header(kind=kind, recipe=recipe))
-        found = Dataset(path)
+                    write_json(path / HEADER, header)
+        self._found = found = Dataset(path)
         if found.kind != kind:
             raise Refused(f"{path} holds {found.kind}, not {kind}. Choose another --out.")
         if found.recipe != recipe:
@@ -198,6 +203,10 @@ class DatasetWriter:
                 "To add to it, use the same settings and input. For a new dataset, choose "
                 "another --out."
             )
+
+    def read(self) -> Dataset:
+        """The dataset as it is now."""
+        return self._found.afresh()
 
     def slide(self, slide_id: str) -> SlideWriter:
         return SlideWriter(self.path, slide_id)
@@ -232,7 +241,7 @@ class DatasetWriter:
         self, results: Mapping[str, Record], sources: Mapping[str, str]
     ) -> dict[str, Record]:
         """Mark each result as current or outdated by its input's signature. Returns the current."""
-        notes, current = Dataset(self.path).notes(), {}
+        notes, current = self.read().notes() if results else {}, {}
         for slide_id in results.keys() & sources.keys():
             slide, record = self.slide(slide_id), results[slide_id]
             if record.source == sources[slide_id]:
@@ -255,13 +264,13 @@ class DatasetWriter:
         roster = Roster(shards=list(map(sorted, shards)), folders=folders, upstream=upstream)
         own = self.path / "rosters" / f"{digest(sorted(roster.slide_ids))}.json"
         write_json(own, roster)
-        for path, earlier in Dataset(self.path).rosters().items():
+        for path, earlier in self.read().rosters().items():
             if path != own and earlier.slide_ids <= roster.slide_ids:
                 path.unlink(missing_ok=True)
 
     def stop_expecting(self, folders: str, is_gone: Callable[[str], bool]) -> list[str]:
         """Give up on slides that earlier calls found in these folders and never finished."""
-        dataset, given_up = Dataset(self.path), set()
+        dataset, given_up = self.read(), set()
         for path, roster in dataset.rosters().items():
             gone = set(filter(is_gone, roster.slide_ids)) if roster.folders == folders else set()
             if gone := set(filter(dataset.is_owed, gone)):

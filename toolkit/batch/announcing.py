@@ -35,9 +35,9 @@ def announce(
 ) -> tuple[list[str], list[dict[str, Record]]]:
     """Say what all shards together owe. Returns shard `index`, and the current results."""
     for output in outputs:
-        finish_removals(output.path)
+        removed = finish_removals(output.path)
         output.recover()
-        jobs = _without_removed(step, output.path, jobs)
+        jobs = _without_removed(step, output.path, removed, jobs)
     shards = [[name for name in shard if name in jobs] for shard in shards]
     signatures = {name: job.signature for name, job in jobs.items() if job.signature != UNREACHABLE}
     results = [output.results(signatures) for output in outputs]
@@ -47,14 +47,13 @@ def announce(
     current = []
     for output, earlier in zip(outputs, results, strict=True):
         current.append(output.compare_with_input(earlier, signatures))
-        if Dataset(output.path).notes():
+        if earlier and output.read().notes():
             manifest.rebuild(output.path)
         _expect(step, output, jobs, shards, inputs)
     return shards[index], current
 
 
-def _without_removed(step: str, dataset: Path, jobs: Jobs) -> Jobs:
-    removed = Removed(dataset)
+def _without_removed(step: str, dataset: Path, removed: Removed, jobs: Jobs) -> Jobs:
     kept_out = {name: by for name, job in jobs.items() if (by := removed.covering(job.known))}
     if kept_out:
         log.warning(
@@ -87,7 +86,7 @@ def _check_origins(
         if is_another_slide(output.slide(name), record, now):
             raise Refused(same_id_message(job.input, output.slide(name)))
         if not before or before.content != now.content:
-            replaced.append(name)
+            replaced += [name] if record.status == "ok" else []
         elif has_moved:
             moved[name] = now
     for name in moved.keys() & own:
@@ -116,10 +115,10 @@ def _expect(
         return name not in jobs and name not in beside()
 
     # The same cohort as an earlier call's is in the same folders, or is a folder that has moved.
-    dataset = Dataset(output.path)
+    rosters = output.read().rosters().values()
     earlier = [
         roster.slide_ids
-        for roster in dataset.rosters().values()
+        for roster in rosters
         if roster.folders == folders or (not around_files and roster.slide_ids & jobs.keys())
     ]
     lost = sorted(filter(is_gone, set().union(*earlier)))
@@ -130,7 +129,7 @@ def _expect(
         )
     made_from = inputs[0] if len(inputs) == 1 and is_dataset(inputs[0]) else None
     output.expect(shards, folders=folders, made_from=made_from)
-    if removed := made_from and Dataset(output.path).lost_from_input():
+    if removed := rosters and made_from and output.read().lost_from_input():
         log.warning(f"{step}: {removed}")
     elif kept := sorted(Dataset(output.path, only=lost).stored if lost else ()):
         log.warning(

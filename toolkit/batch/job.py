@@ -18,6 +18,7 @@ class Job(Generic[T]):
 
     The work is redone when `signature` changes. `cost` balances shards and predicts time.
     A `problem` fails the slide without any work. `input` tells it from others with its id.
+    One that `plans_first` begins early, and its work then calls `SlideWork.take_turn`.
     """
 
     known: Record
@@ -26,3 +27,4 @@ class Job(Generic[T]):
     cost: int
     problem: str | None = None
     input: Input | None = None
+    plans_first: bool = False

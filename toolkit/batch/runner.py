@@ -28,6 +28,7 @@ from toolkit.batch.job import Job as Job
 from toolkit.batch.origins import Input, is_another_slide, same_id_message
 from toolkit.batch.progress import Progress
 from toolkit.batch.sharding import Shard, split
+from toolkit.batch.turns import Turns
 from toolkit.version import __version__
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class SlideWork:
     _progress: Progress
     cancelled: threading.Event
     counted: int = 0
+    take_turn: Callable[[], None] = field(default=lambda: None)  # called once it is planned
     cleanup: ExitStack = field(default_factory=ExitStack)  # closed when the work ends
 
     def advance(self, tiles: int, *, of: int) -> None:
@@ -128,13 +130,14 @@ def run_batch(
     records = [record for record in found.values() if record]
     pending, skipped = [slide_id for slide_id in found if not found[slide_id]], len(records)
     progress = Progress(step, {slide_id: by_id[slide_id].cost for slide_id in pending})
-    # More slides than are worked on wait for a bucket to grant their locks or take their records.
-    waiting = _WAITING_FOR_A_BUCKET if in_bucket(outputs[0].path) else 0
-    cancelled, threads = threading.Event(), ThreadPoolExecutor(concurrency + waiting)
-    turns = threading.Semaphore(concurrency)
+    # More slides than are worked on wait for a bucket: for their locks, headers or records.
+    remote = in_bucket(outputs[0].path) or any(job.plans_first for job in jobs)
+    loops = concurrency + (max(_WAITING_FOR_A_BUCKET, concurrency) if remote else 0)
+    cancelled, threads, turns = threading.Event(), ThreadPoolExecutor(loops), Turns(concurrency)
 
     def work_in_turn(source: T, task: SlideWork) -> Outcome:
-        with turns, task.cleanup:
+        plans_first = by_id[task.slide_id].plans_first
+        with turns.slide(plans_first=plans_first) as task.take_turn, task.cleanup:
             if cancelled.is_set():
                 raise CancelledError
             return work(source, task)
@@ -149,7 +152,9 @@ def run_batch(
         with outputs[0].claim(slide_id):
             record = None
             if not any(slide_id in Removed(output.path) for output in outputs):  # just now
-                record = done() or _redo(step, by_id[slide_id], work_in_turn, task, done)
+                earlier = [writer.result() for writer in writers]
+                record = finished(slide_id, earlier)
+                record = record or _redo(step, by_id[slide_id], work_in_turn, task, earlier, done)
         uncounted = max(record.n_tiles - task.counted, 0) if record else 0
         progress.advance(slide_id, tiles=uncounted, share=1, finished=True)
         return record
@@ -166,9 +171,7 @@ def run_batch(
     try:
         # A few loops share the slides: a future for each of 100,000 would take 150 MB.
         queue = deque(pending)
-        for loop in as_completed(
-            [threads.submit(take_slides, queue) for _ in range(concurrency + waiting)]
-        ):
+        for loop in as_completed([threads.submit(take_slides, queue) for _ in range(loops)]):
             loop.result()
     finally:
         cancelled.set()
@@ -194,18 +197,19 @@ def _redo(
     job: Job[T],
     work: Callable[[T, SlideWork], Outcome],
     task: SlideWork,
+    earlier: Sequence[Record | None],
     done: Callable[[], Record | None],
 ) -> Record:
     origin = job.input.origin() if job.input else None
-    if kept := task.writers[0].result():
+    if kept := earlier[0]:
         if job.signature == UNREACHABLE:
             cause = job.problem or "Its file cannot be reached. Check the link or the mount."
             return _failure(step, kept, f"{cause} Its earlier result is kept.")
         # Another call may have finished it since this one began.
         if job.input and is_another_slide(task.writers[0], kept, origin):
             return _failure(step, kept, same_id_message(job.input, task.writers[0]))
-    for writer in task.writers:
-        writer.begin()
+    for writer, result in zip(task.writers, earlier, strict=True):
+        writer.begin(result)
     record = _attempt(step, job, work, task).found_at(origin)
     # Where locks do not reach across machines, a twin may have finished and moved our files.
     if record.status == "failed" and (by_twin := done()):

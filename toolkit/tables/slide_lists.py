@@ -50,7 +50,7 @@ def read_slide_list(table: Path) -> list[ListedSlide]:
 def parse_scale(table: Path, text: str | None) -> float | str:
     """A cell's scale or, as text, why it gives none."""
     try:
-        return float((text or "").replace(",", "."))  # no scale reaches a thousand
+        return float(normalize("NFKC", text or "").replace(",", "."))  # no scale reaches 1,000
     except ValueError:
         cell = f"the mpp {text!r}" if text else "a blank or an error as its mpp"
         return f"{table.name} gives it {cell}. Write a plain number, or remove the row."

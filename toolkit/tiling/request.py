@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from formats.errors import SlideError
+from formats.paths import in_bucket
 from formats.recipe import Tiling
 from formats.tensors import Array
 from toolkit.slides.agreement import check_levels_agree
@@ -36,11 +37,18 @@ class Request:
         return self.slide.files[0]
 
 
-@functools.lru_cache(maxsize=2)
 def opened(request: Request) -> Slide:
     """A worker keeps its latest slides open between calls."""
+    return (_kept_from_a_bucket if in_bucket(request.path) else _kept)(request)
+
+
+def _open(request: Request) -> Slide:
     slide = request.slide
     return open_slide(request.path, request.reading.reader, scene=slide.scene, files=slide.files)
+
+
+_kept = functools.lru_cache(maxsize=2)(_open)
+_kept_from_a_bucket = functools.lru_cache(maxsize=4)(_open)  # opening these takes several requests
 
 
 def reads_by_ranges(request: Request) -> bool:
