@@ -4,7 +4,7 @@ import numpy as np
 from numpy.random import Generator
 
 from formats.tensors import Array
-from toolkit.models.movl.data.pixels import Read
+from toolkit.models.movl.data.reading import Read
 
 # Optical density is multiplied by exp(u), with u uniform within ± these.
 DENSITY_JITTER, CHANNEL_JITTER = 0.2, 0.1

@@ -22,7 +22,7 @@ from toolkit.embedding.frozen import DTYPES, cast_weights
 from toolkit.embedding.kernels.fallback import has_bf16_instructions, has_fused_kernels, try_kernels
 from toolkit.embedding.kernels.resnet import is_fusable_resnet
 from toolkit.embedding.kernels.resnet_backward import PromptedResNet
-from toolkit.models.movl.data.pixels import Read
+from toolkit.models.movl.data.reading import Read
 from toolkit.models.movl.offsets import ShiftedBiases
 from toolkit.models.movl.prompt import Prompt
 from toolkit.models.movl.settings import BATCH_SIZE

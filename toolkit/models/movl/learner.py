@@ -12,7 +12,7 @@ from torch.nn import functional
 from formats.tensors import Array
 from toolkit.models.movl.augment import augmented
 from toolkit.models.movl.backbone import Backbone
-from toolkit.models.movl.data.pixels import Read
+from toolkit.models.movl.data.reading import Read
 from toolkit.models.movl.losses import LOSSES, probability_of
 from toolkit.models.movl.offsets import count_offsets
 from toolkit.models.movl.probe import Probe

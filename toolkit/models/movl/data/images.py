@@ -12,7 +12,8 @@ from formats.recipe import Tiling
 from toolkit.batch.cpus import cpu_count
 from toolkit.cohort.fingerprints import Fingerprint
 from toolkit.cohort.samples import Sample
-from toolkit.models.movl.data.pixels import FULL_WHITE, Read
+from toolkit.models.movl.data.pixels import FULL_WHITE
+from toolkit.models.movl.data.reading import Read
 from toolkit.tables.labels import Matches
 
 _IMAGES_A_TASK = 256

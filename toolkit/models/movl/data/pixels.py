@@ -1,7 +1,6 @@
 """From an image file, or a row of an array, to H × W × 3 pixels of 8 or 16 bits."""
 
 import io
-from collections.abc import Callable
 from pathlib import Path
 
 import cv2
@@ -10,8 +9,6 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from formats.errors import SlideError
 from formats.tensors import Array
-
-Read = Callable[[int], Array]
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".jp2")
 MAX_PIXELS = 64_000_000
