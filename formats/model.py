@@ -44,10 +44,14 @@ class Target(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Covariate(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A clinical column: one of `categories`, or else a number that is standardised."""
+    """A clinical column: one of `categories`, or else a number that is standardised.
+
+    `shares` are the categories' in training, and stand in for a gap.
+    """
 
     name: str
     categories: tuple[str, ...] = ()
+    shares: tuple[float, ...] = ()
     centre: float = 0.0
     scale: float = 1.0
 

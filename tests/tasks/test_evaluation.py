@@ -125,6 +125,8 @@ def test_the_brier_score_of_two_classes_is_scikit_learns():
     [
         ({"MSI": 60, "MSS": 400}, "MSI"),
         ({"MSI-H": 400, "MSS": 60}, "MSI-H"),
+        ({"no tumour": 5, "tumour": 9}, "tumour"),
+        ({"negativ": 5, "positiv": 9}, "positiv"),
         ({"0": 5, "1": 9}, "1"),
         ({"normal": 5, "tumour": 9}, "tumour"),
         ({"ductal": 700, "lobular": 150}, "lobular"),

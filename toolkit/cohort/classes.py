@@ -9,6 +9,7 @@ from formats.errors import Refused, listed
 from toolkit.cohort.patients import linked
 from toolkit.tables.ids import spelling_key, without_decimals
 from toolkit.tables.options import Renames, parse_pairs
+from toolkit.tables.outcomes import NO_WORDS, YES_WORDS
 from toolkit.tables.reading import BLANKS
 
 
@@ -47,7 +48,11 @@ def check_spellings(labels: Iterable[str]) -> None:
     spellings: defaultdict[str, set[str]] = defaultdict(set)
     for label in set(labels):
         spellings[spelling_key(label)].add(label)
-    for first, *others in map(sorted, spellings.values()):
+    yes, no = (
+        {s for word in words for s in spellings.get(word, ())} for words in (YES_WORDS, NO_WORDS)
+    )
+    synonyms = [yes] if len(yes) > 1 and len(no) > 1 else []
+    for first, *others in map(sorted, [*spellings.values(), *synonyms]):
         if others:
             raise Refused(
                 f"One class is spelt in several ways: {first!r} and {others[0]!r}. "

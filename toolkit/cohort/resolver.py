@@ -98,7 +98,10 @@ def resolve(
 def _keep_columns_asked_for(facts: Sequence[Facts], options: LabelOptions) -> None:
     """With no table, the options that name columns choose among those that the input carries."""
     carried = {column_key(key): key for fact in facts for key in fact.sample.carried.values}
-    asked = [("label", name) for name in options.label_columns]
+    asked = [
+        ("about" if column_key(f"about:{name}") in carried else "label", name)
+        for name in options.label_columns
+    ]
     asked += zip(("time", "event"), options.follow_up, strict=False)
     wanted = {column_key(f"{role}:{name}") for role, name in asked}
     for role, name in [*asked, *(("covariate", name) for name in options.covariates)]:
@@ -115,7 +118,9 @@ def _keep_columns_asked_for(facts: Sequence[Facts], options: LabelOptions) -> No
             for key, cell in fact.values.items()
             if column_key(key) in wanted or key.startswith("covariate:")
         }
-        fact.label = fact.label if is_measured(fact.values) else None
+        fact.label = (
+            fact.label if any(key.startswith(("label:", "about:")) for key in fact.values) else None
+        )
 
 
 def _check_labels(facts: Sequence[Facts]) -> None:

@@ -1,8 +1,7 @@
 """A cohort's outcomes and covariates, column by column, whether from a table or from packs."""
 
 import logging
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +9,12 @@ import numpy as np
 
 from formats.errors import Refused, listed
 from formats.tensors import Array
+from toolkit.cohort.agreement import (
+    Groups,
+    check_one_endpoint,
+    check_one_unit,
+    check_one_vocabulary,
+)
 from toolkit.cohort.classes import check_sources_agree, check_spellings
 from toolkit.tables.labels import LabelRow
 from toolkit.tables.numbers import is_number, parse_numbers
@@ -17,8 +22,9 @@ from toolkit.tables.reading import column_key
 
 log = logging.getLogger(__name__)
 
-#: Times whose upper ends differ by this factor are in different units, such as days and months.
-OTHER_UNIT_RATIO = 8
+#: Hospitals within a table are compared if they are this few and this large. Many small ones
+#: differ too much by chance.
+MOST_SITES_COMPARED, MIN_SITE_ROWS = 12, 20
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,11 @@ class Values:
             for source, own in self._keys.items()
             if (labels := {plain for plain, key in own.items() if key.startswith("label:")})
         }
+        if len(subjects := self.columns("about")) > 1:
+            raise Refused(
+                f"The inputs' labels come from different columns ({listed(subjects)}). Choose with "
+                "--label-column, or give the column one name at every site."
+            )
         if len(columns := self.columns("label")) < 2:
             return [None]
         if not set.intersection(*named.values()):
@@ -60,6 +71,11 @@ class Values:
                 "with --label-column, or give the column one name at every site."
             )
         return columns
+
+    @property
+    def sole_label(self) -> str | None:
+        """The name of a sole label column, where the rows carry it."""
+        return next(iter(self.columns("label") + self.columns("about")), None)
 
     def text(self, role: str, column: str | None) -> list[str | None]:
         wanted = column and column_key(f"{role}:{column}")
@@ -95,30 +111,45 @@ class Values:
         for source, rows in self._rows_of.items():
             own, ids = [cells[at] for at in rows], [self.ids[at] for at in rows]
             numbers[rows] = parse_numbers(own, ids, f"{name} in {source}")
+        check_one_unit(numbers, self._groups, name)
         return numbers
 
-    def times(self) -> Array:
-        """Follow-up times, which must be in one unit everywhere."""
-        times, columns = self.numbers("time", None), self.columns("time")
-        ends = {
-            source: float(np.nanquantile(times[rows], 0.9))
-            for source, rows in self._rows_of.items()
-            if np.isfinite(times[rows]).sum() >= 5
-        }
-        units = {u for name in columns for u in re.findall("day|week|month|year", name.casefold())}
-        if len(units) > 1 or (ends and max(ends.values()) > OTHER_UNIT_RATIO * min(ends.values())):
-            shown = listed(f"{source} to about {end:.3g}" for source, end in ends.items())
-            raise Refused(
-                f"The follow-up times ({listed(columns)}) seem to be in different units: {shown}. "
-                "Give them in one unit at every site."
-            )
+    def categories(self, column: str) -> list[str | None]:
+        """A categorical covariate."""
+        cells = self.text("covariate", column)
+        check_one_vocabulary(cells, self._groups, column)
+        return cells
+
+    def follow_up(self) -> Array:
+        """Times and events, which the table's reader has brought into one form."""
+        columns = self.columns("time")
+        check_one_endpoint([*columns, *self.columns("event")])
         if len(columns) > 1:
             log.warning(f"The columns {listed(columns)} are taken to be one endpoint.")
-        return times
+        try:
+            found = np.array([self.text(role, None) for role in ("time", "event")], float).T
+        except ValueError as error:
+            raise Refused(
+                f"A pack's follow-up is damaged ({error}). Ask for a new copy."
+            ) from error
+        check_one_unit(found[:, 0], self._groups, listed(columns), may_overlap=True)
+        return found
 
     @cached_property
-    def _rows_of(self) -> Mapping[str, list[int]]:
-        rows: dict[str, list[int]] = {}
-        for at, source in enumerate(self.sources):
-            rows.setdefault(source, []).append(at)
-        return rows
+    def _rows_of(self) -> Groups:
+        return _grouped(self.sources)
+
+    @cached_property
+    def _groups(self) -> Groups:
+        """The sources or, where there is one, its hospitals."""
+        sites = _grouped([row.site or "" for row in self.rows])
+        if len(self._rows_of) > 1 or len(sites) > MOST_SITES_COMPARED:
+            return self._rows_of
+        return {site: rows for site, rows in sites.items() if site and len(rows) >= MIN_SITE_ROWS}
+
+
+def _grouped(names: Sequence[str]) -> Groups:
+    rows: dict[str, list[int]] = {}
+    for at, name in enumerate(names):
+        rows.setdefault(name, []).append(at)
+    return rows

@@ -102,16 +102,10 @@ def _metrics(title: str, task: Task, metrics: Mapping[str, Any]) -> Table:
 def _covariates(task: Task, metrics: Mapping[str, Any]) -> list[Section]:
     if not (parts := metrics.get("covariates")):
         return []
-    rows = [
-        [_name(name), *(with_interval(own[key]) for key in task.headline)]
-        for name, own in parts.items()
-    ]
+    rows = [[_name(name), *map(with_interval, own.values())] for name, own in parts.items()]
+    header = ["", *(task.metrics[key] for key in parts["gain"])]
     text = "The gain is both together less the covariates alone, on the same draws of patients."
-    return [
-        Section(
-            "What the slides add", text, tables=[Table("", ["", *task.headline.values()], rows)]
-        )
-    ]
+    return [Section("What the slides add", text, tables=[Table("", header, rows)])]
 
 
 def _unfamiliar(results: Results) -> list[Section]:

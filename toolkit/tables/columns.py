@@ -57,6 +57,10 @@ def candidates(table: Table, named: Mapping[str, str]) -> dict[str, list[str]]:
     return found
 
 
+def names_a_case(key: str) -> bool:
+    return key in (*KNOWN_NAMES["slide"], *KNOWN_NAMES["patient"]) or bool(_PERSON.fullmatch(key))
+
+
 def identifiers(column: pl.Series) -> pl.Series:
     """A column of patients or sites, with null for cells such as `unknown`."""
     column = column.str.replace(WHOLE_NUMBER, "$1")

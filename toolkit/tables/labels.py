@@ -28,7 +28,8 @@ from toolkit.tables.reading import Table, read_table
 class LabelRow:
     """What is known about one slide or image.
 
-    `values` has further cells by `role:column`, such as `time:os_days` or `covariate:age`.
+    `values` has further cells by `role:column`, such as `time:os_days` or `covariate:age`. The
+    key `about:msi` says what a label such as 0 or 1 is about.
     """
 
     label: str | None = None
@@ -45,7 +46,9 @@ class LabelRow:
 
     @property
     def has_outcome(self) -> bool:
-        return bool(self.label) or any(not key.startswith("covariate:") for key in self.values)
+        return bool(self.label) or any(
+            key.startswith(("label:", "time:", "event:")) for key in self.values
+        )
 
 
 def is_measured(values: Mapping[str, str]) -> bool:
@@ -122,8 +125,14 @@ class LabelTable:
         values = value_columns(
             self.table, self.options, label, names.to_list(), pl.Series(used, dtype=pl.Boolean)
         )
+        if ids := {f"covariate:{self.headers.get(role)}" for role in ("slide", "patient")} & set(
+            values
+        ):
+            raise Refused(
+                f"--{min(ids).replace(':', ' ', 1)} names the column of ids. Leave it out."
+            )
         headers: dict[str, list[str]] = {}
-        for role, header in (key.split(":", 1) for key in values):
+        for role, header in (key.split(":", 1) for key in values if not key.startswith("about:")):
             headers.setdefault(role, []).append(header)
         return replace(
             self,

@@ -38,8 +38,14 @@ def parse_numbers(cells: Sequence[str | None], rows: Sequence[str], column: str)
     marks = {cell: _decimal_mark(text) for cell, text in texts.items()}
     proven = set(marks.values()) & {".", ","}
     unclear = {cell for cell, mark in marks.items() if mark is None}
+    # 1.520 is odd beside 59, and not beside 2.
+    largest_whole = max(
+        (abs(_value(texts[c], "")) for c, mark in marks.items() if mark == ""), default=0
+    )
+    largest_unclear = max((abs(_value(texts[cell], None)) for cell in unclear), default=0)
+    points_group = "," in proven or (not proven and largest_whole > 2 * largest_unclear)
     refuse(
-        {c for c in unclear if (proven != {","} if "," in c else "," in proven)},
+        {cell for cell in unclear if (proven != {","} if "," in cell else points_group)},
         "has a mark that may part thousands or decimals",
         "Save the column without thousands separators, and with a decimal point.",
     )

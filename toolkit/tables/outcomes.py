@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import polars as pl
 
 from formats.errors import Refused, listed
+from toolkit.tables.columns import KNOWN_NAMES, names_a_case
 from toolkit.tables.ids import WHOLE_NUMBER
 from toolkit.tables.numbers import is_gap, is_number, parse_numbers
 from toolkit.tables.options import LabelOptions
@@ -16,6 +17,9 @@ from toolkit.tables.reading import Table, column_key
 log = logging.getLogger(__name__)
 
 MOST_NUMBERED_CLASSES = 12
+YES_WORDS = ("1", "yes", "y", "true", "+", "pos", "positive")
+NO_WORDS = ("0", "no", "n", "false", "-", "neg", "negative")
+_OTHER_ANSWERS = ("2", "3", "mut", "mutant", "mutated", "wt", "wildtype", "high", "low")
 _MONTH = "(jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*"
 _DATE = (
     r"(?i)\b((19|20)\d\d[-/]\d\d?\b|(19|20)\d\d[-/.]\d\d?[-/.]\d\d?"
@@ -57,6 +61,9 @@ def value_columns(
         header, cells = column(name, "--label-column")
         if not label or _holds_measurements(cells):
             values[f"label:{header}"] = cells
+        elif _says_yes_or_no(cells) and column_key(header) not in KNOWN_NAMES["label"]:
+            # Such classes do not say what they are about, so the column's name must.
+            values[f"about:{header}"] = _mapped(cells, lambda cell: "label")
     if options.time_column is not None:
         header, cells = column(options.time_column, "--time-column")
         values[f"time:{header}"] = _times(cells, rows, f"{header} in {table.name}")
@@ -69,6 +76,7 @@ def value_columns(
             log.warning(f"1 in {header} is taken to mean {meaning}, as {option} says.")
     for name in options.covariates:
         header, cells = column(name, "--covariate")
+        _refuse_identifiers(table, header, cells)
         values[f"covariate:{header}"] = _mapped(cells, lambda cell: None if is_gap(cell) else cell)
     return values
 
@@ -78,6 +86,20 @@ def _holds_measurements(cells: pl.Series) -> bool:
     numbers = list(filter(is_number, distinct))
     many = len(numbers) > MOST_NUMBERED_CLASSES or any(re.search("[.,]", n) for n in numbers)
     return many and 2 * len(numbers) > len(distinct)
+
+
+def _says_yes_or_no(cells: pl.Series) -> bool:
+    return set(cells.drop_nulls().str.to_lowercase()) <= {*YES_WORDS, *NO_WORDS, *_OTHER_ANSWERS}
+
+
+def _refuse_identifiers(table: Table, header: str, cells: pl.Series) -> None:
+    texts = [cell for cell in cells.drop_nulls().unique() if not is_number(cell)]
+    is_free_text = len(texts) > max(MOST_NUMBERED_CLASSES, cells.count() / 3)
+    if is_free_text or names_a_case(column_key(header)):
+        raise Refused(
+            f"{header} in {table.name} holds ids or free text, which identify people and are no "
+            "covariate. Leave it out, or group its values."
+        )
 
 
 def _refuse_dates(table: Table, header: str, cells: pl.Series, rows: Sequence[str]) -> None:

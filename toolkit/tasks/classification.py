@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 MAX_CLASSES = 256
 SITE_ALONE_FOLDS = 5
 _NEGATIVE = re.compile(
-    r"0|-|no|non.+|not .+|false|absent|normal|benign|healthy|control|low|.*neg(ative)?|.+-"
-    r"|wt|wild.?type|mss|pmmr",
+    r"0|-|no|non.+|not .+|false|absent|normal|benign|healthy|control|low|.*neg([aá]ti.+)?|.+-"
+    r"|(no|without|kein|keine)[ _].+|nein|n|wt|wild.?type|mss|pmmr",
     re.IGNORECASE,
 )
 
@@ -47,6 +47,7 @@ class Classification(Task):
         "calibration_error": "calibration error",
         "brier": "Brier score",
     }
+    without_threshold = ("auroc", "auprc", "brier")
     own_options = ("positive", "sensitivity")
 
     @property

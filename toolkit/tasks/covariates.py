@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from formats.errors import Refused, listed
 from formats.model import Covariate
 from formats.tensors import Array
-from toolkit.cohort.folds import Indices
 
 if TYPE_CHECKING:
     from toolkit.cohort.values import Values
@@ -18,10 +17,11 @@ if TYPE_CHECKING:
 MAX_CATEGORIES = 50
 #: Numbers with some text among them, as in the stages 1, 2 and 3A, are categories if this few.
 MAX_MIXED_CATEGORIES = 12
-#: A new cohort is refused if a larger share has unknown categories, or its numbers are this many
-#: standard deviations off: it is then coded in another way.
-MAX_UNKNOWN_SHARE, MAX_SHIFT = 0.1, 5.0
+#: In standard deviations of the training set. New rows are in another unit if their median, or any
+#: of them, is this far off. A nearer outlier counts as if it lay at the last of these.
+MAX_MEDIAN_SHIFT, MAX_SHIFT, OUTLIER = 3.5, 30.0, 6.0
 _COMMON_CODES = (-99999, -9999, -999, -99, 999, 9999, 99999)
+_CODES_IF_REPEATED = (-9, -1, 99)
 
 
 def find_covariate(values: "Values", name: str) -> Covariate:
@@ -54,51 +54,64 @@ def read_covariates(values: "Values", covariates: Sequence[Covariate]) -> Array:
 def standardised(covariates: Sequence[Covariate], training: Array) -> tuple[Covariate, ...]:
     found = []
     for covariate, column in zip(covariates, training.T, strict=True):
-        if not covariate.categories and len(present := column[~np.isnan(column)]):
+        present = column[~np.isnan(column)]
+        if covariate.categories:
+            counts = np.bincount(present.astype(int), minlength=len(covariate.categories))
+            covariate = replace(covariate, shares=tuple((counts / max(len(present), 1)).tolist()))
+        elif len(present):
             centre, scale = float(present.mean()), float(present.std()) or 1.0
             covariate = replace(covariate, centre=centre, scale=scale)
         found.append(covariate)
     return tuple(found)
 
 
-def check_coded_alike(covariates: Sequence[Covariate], training: Array, new: Array) -> None:
-    """Refuse new rows that give a covariate in another unit, or under other names.
-
-    Without `training` rows, the covariates are those of a trained model.
-    """
-    for at, covariate in enumerate(standardised(covariates, training)):
-        if not len(present := new[~np.isnan(new[:, at]), at]):
+def check_units(covariates: Sequence[Covariate], new: Array, ids: Sequence[str]) -> None:
+    """Refuse new rows whose numbers are nothing like those that `covariates` were scaled to."""
+    for covariate, column in zip(covariates, new.T, strict=True):
+        if covariate.categories or np.isnan(column).all():
             continue
-        if not covariate.categories:
-            if abs(np.median(present) - covariate.centre) > MAX_SHIFT * covariate.scale:
-                raise Refused(
-                    f"The covariate {covariate.name} is about {np.median(present):.3g} here, and "
-                    f"{covariate.centre:.3g} in training. Give it in the same unit."
-                )
-        elif len(training) and np.isin(present, training[:, at], invert=True).mean() > 0.5:
-            raise _other_categories(covariate, present, np.unique(training[:, at]))
+        shifts = np.abs(column - covariate.centre) / covariate.scale
+        all_off = np.nanmedian(shifts) > (MAX_MEDIAN_SHIFT if len(column) >= 10 else OUTLIER)
+        if len(
+            off := np.flatnonzero(shifts > (MAX_MEDIAN_SHIFT if all_off else MAX_SHIFT)).tolist()
+        ):
+            raise Refused(
+                f"The covariate {covariate.name} is about {covariate.centre:.3g} in training, and "
+                f"far from that for {listed(f'{ids[at]} ({column[at]:g})' for at in off)}. Give it "
+                "in the same unit."
+            )
 
 
 def design_matrix(covariates: Sequence[Covariate], columns: Array) -> Array:
-    """A column for each category or standardised number, and one that marks each one's gaps."""
+    """A column for each category or number, which is 0 for a gap, and one that marks the gaps."""
     parts = [np.zeros((len(columns), 0))]
-    for covariate, column in zip(covariates, columns.T, strict=True):
+    for covariate, column in zip(covariates, columns.T[:, :, None], strict=True):
         if covariate.categories:
-            parts.append(column[:, None] == np.arange(len(covariate.categories)))
+            centred = (column == np.arange(len(covariate.categories))) - np.array(
+                covariate.shares or 0.0
+            )
         else:
-            parts.append(np.nan_to_num((column[:, None] - covariate.centre) / covariate.scale))
-        parts.append(np.isnan(column)[:, None])
+            centred = ((column - covariate.centre) / covariate.scale).clip(-OUTLIER, OUTLIER)
+        parts += [np.where(np.isnan(column), 0, centred), np.isnan(column)]
     return np.hstack(parts, dtype=np.float32)
 
 
-def codes_for_missing(numbers: Array) -> Indices:
-    """The rows that hold a code such as −999, far outside the range of the other rows."""
-    suspect = np.isin(numbers, _COMMON_CODES)
-    if len(np.unique(others := numbers[~suspect & ~np.isnan(numbers)])) < 2:
-        return np.empty(0, np.int64)
+def refuse_codes_for_missing(numbers: Array, ids: Sequence[str], column: str) -> None:
+    """Refuse a code such as −999 that lies far outside the range of the other rows."""
+    repeated = [code for code in _CODES_IF_REPEATED if (numbers == code).sum() > 1]
+    suspect = np.isin(numbers, [*_COMMON_CODES, *repeated])
+    if len(np.unique(others := numbers[~suspect & ~np.isnan(numbers)])) <= MAX_MIXED_CATEGORIES:
+        suspect = np.isin(numbers, _COMMON_CODES)  # −1, 0 and 1 may be a scale
+    if len(np.unique(others)) < 2:
+        return
     low, high = others.min(), others.max()
     outside = (numbers < 2 * low - high) | (numbers > 2 * high - low) | ((numbers < 0) & (low >= 0))
-    return np.flatnonzero(suspect & outside)
+    if coded := np.flatnonzero(suspect & outside).tolist():
+        raise Refused(
+            f"{column} is {numbers[coded[0]]:g}, far from all other values, for "
+            f"{listed(ids[at] for at in coded)}. That is a common code for a missing value: leave "
+            "those cells blank."
+        )
 
 
 def _key(cell: str) -> str:
@@ -107,35 +120,18 @@ def _key(cell: str) -> str:
 
 def _numbers(values: "Values", covariate: Covariate) -> Array:
     numbers = values.numbers("covariate", covariate.name)
-    if len(coded := codes_for_missing(numbers)):
-        raise Refused(
-            f"{covariate.name} is {numbers[coded[0]]:g} for "
-            f"{listed(values.ids[at] for at in coded)}. That is a common code for a missing value: "
-            "leave those cells blank."
-        )
+    refuse_codes_for_missing(numbers, values.ids, covariate.name)
     return numbers
 
 
 def _categories(values: "Values", covariate: Covariate) -> Array:
-    """A rare category that the model never met counts as a gap."""
     number = {_key(name): code for code, name in enumerate(covariate.categories)}
-    cells = values.text("covariate", covariate.name)
-    unknown = [cell for cell in cells if cell and _key(cell) not in number]
-    if len(unknown) > MAX_UNKNOWN_SHARE * len(list(filter(None, cells))):
-        raise _spelt_otherwise(covariate.name, sorted(set(unknown)), covariate.categories)
+    cells = values.categories(covariate.name)
+    pairs = zip(values.ids, cells, strict=True)
+    if unknown := [f"{name} ({cell})" for name, cell in pairs if cell and _key(cell) not in number]:
+        raise Refused(
+            f"The covariate {covariate.name} was {listed(covariate.categories, 20)} in training, "
+            f"and is none of these for {listed(unknown)}. Use the same categories, or leave "
+            "those cells blank."
+        )
     return np.array([number.get(_key(cell or ""), np.nan) for cell in cells])
-
-
-def _other_categories(covariate: Covariate, new: Array, training: Array) -> Refused:
-    here, there = (
-        [name for code, name in enumerate(covariate.categories) if code in codes]
-        for codes in (new, training)
-    )
-    return _spelt_otherwise(covariate.name, here, there)
-
-
-def _spelt_otherwise(name: str, here: Sequence[str], training: Sequence[str]) -> Refused:
-    return Refused(
-        f"The covariate {name} is {listed(here)} here, and {listed(training, 20)} in training. "
-        "Use the same categories, or leave those cells blank."
-    )

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 
-from formats.errors import Refused, listed
+from formats.errors import Refused
 from formats.model import Target
 from formats.tensors import Array
 from toolkit.cohort.folds import Indices
-from toolkit.tasks.covariates import codes_for_missing
+from toolkit.tasks.covariates import refuse_codes_for_missing
 from toolkit.tasks.metrics import Scorer, regression_scorer
 from toolkit.tasks.task import Task
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from toolkit.cohort.values import Values
 
 STRATA = 4
+OTHER_UNIT_RATIO = 20
 
 
 class Regression(Task):
@@ -38,12 +39,7 @@ class Regression(Task):
 
     def read(self, values: "Values", column: str | None) -> Array:
         numbers = values.numbers("label", column)
-        if len(coded := codes_for_missing(numbers)):
-            raise Refused(
-                f"{self.title} is {numbers[coded[0]]:g}, far from all other values, for "
-                f"{listed(values.ids[at] for at in coded)}. That is a common code for a missing "
-                "value: leave those cells blank."
-            )
+        refuse_codes_for_missing(numbers, values.ids, self.title)
         return numbers[:, None]
 
     def summary(self, targets: Array) -> str:
@@ -63,6 +59,20 @@ class Regression(Task):
             else f"no value of {self.title}"
         )
         return f"{found}. Check --label-column, or change the split."
+
+    def check_unit(self, targets: Array) -> None:
+        trained = np.hypot(self.target.centre, self.target.scale)
+        if (
+            not len(targets)
+            or 1 / OTHER_UNIT_RATIO
+            <= (size := np.sqrt(np.mean(targets**2))) / trained
+            <= OTHER_UNIT_RATIO
+        ):
+            return
+        raise Refused(
+            f"{self.title} is of the size {size:.3g} here, and was of the size {trained:.3g} in "
+            "training. Give it in the same unit."
+        )
 
     def scaled_to(self, targets: Array) -> Self:
         return self.with_fields(centre=float(targets.mean()), scale=float(targets.std()) or 1.0)

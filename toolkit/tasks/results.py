@@ -150,6 +150,7 @@ class Results:
 
     def _with_and_without(self, number: int, pooled: bool, seed: int) -> Iterator[tuple[str, Any]]:
         task = self.targets.tasks[number].unfitted()
+        names = task.without_threshold or task.metrics
         views = {name: self.view(number, name) for name in VARIANTS}
         views["both"] = self.view(number, task=task)
         estimates = Estimate.alike(
@@ -157,9 +158,8 @@ class Results:
         )
         for (name, view), estimate in zip(views.items(), estimates, strict=True):
             metrics = report(task, view, estimate)
-            yield name, {key: metrics[key] for key in task.metrics if key in metrics}
+            yield name, {key: metrics[key] for key in names}
         _, covariates_only, both = estimates
-        names = [name for name in task.metrics if name in both.parts]
         yield "gain", {name: both.gain_over(covariates_only, name) for name in names}
 
 

@@ -8,6 +8,7 @@ from formats.errors import Refused
 from formats.model import Target
 from formats.tensors import Array
 from toolkit.cohort.folds import Indices
+from toolkit.tasks.covariates import refuse_codes_for_missing
 from toolkit.tasks.metrics import Scorer, concordance_scorer
 from toolkit.tasks.options import TaskOptions
 from toolkit.tasks.task import Cells, HeldOut, Task
@@ -69,7 +70,9 @@ class Survival(Task):
         return self.with_fields(survival_at=times)
 
     def read(self, values: "Values", column: str | None) -> Array:
-        return np.column_stack([values.times(), values.numbers("event", None)])
+        follow_up = values.follow_up()
+        refuse_codes_for_missing(follow_up[:, 0], values.ids, self.title)
+        return follow_up
 
     def summary(self, targets: Array) -> str:
         times, events = targets.T

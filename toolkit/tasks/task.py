@@ -56,6 +56,8 @@ class Task(ABC):
     headline: ClassVar[Mapping[str, str]]
     #: All metrics, likewise.
     metrics: ClassVar[Mapping[str, str]]
+    #: The metrics that need no threshold, if some do.
+    without_threshold: ClassVar[tuple[str, ...]] = ()
     truth: ClassVar[tuple[str, ...]] = ("label",)
     default_level: ClassVar[Level] = "slide"
     #: Whether a sample's loss depends on the other samples' outputs.
@@ -120,6 +122,9 @@ class Task(ABC):
     def unscorable(self, targets: Array) -> str | None:
         """Why no model can be scored on these targets, with the remedy."""
         return None
+
+    def check_unit(self, targets: Array) -> None:  # noqa: B027
+        """Refuse a new cohort's targets if they are in another unit than those of training."""
 
     # Training
 

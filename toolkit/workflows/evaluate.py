@@ -1,6 +1,7 @@
 """`evaluate`: a finished model's scores on a new cohort. Nothing is trained or recalibrated."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from formats.model import Level, ModelFile
 from formats.recipe import ENCODER_SAW
 from formats.run import FROZEN_MODEL, METRICS, PREDICTIONS, is_evaluation, read_metrics, read_model
 from formats.version import tag
+from toolkit.cohort.agreement import check_one_endpoint
 from toolkit.cohort.cohort import Cohort
 from toolkit.cohort.collection import SlideEntry
 from toolkit.cohort.labelling import label_slides
@@ -27,12 +29,13 @@ from toolkit.cohort.values import Values
 from toolkit.models.movl.settings import MOVL
 from toolkit.paths import Paths, StrPath, as_path, as_paths
 from toolkit.slides.options import Reading
+from toolkit.tables.columns import KNOWN_NAMES
 from toolkit.tables.ids import tcga_patient
 from toolkit.tables.labels import LabelTable, read_cells
 from toolkit.tables.options import LabelOptions, TableSource
 from toolkit.tables.reading import column_key
 from toolkit.tables.writing import write_csv
-from toolkit.tasks.covariates import check_coded_alike
+from toolkit.tasks.covariates import check_units
 from toolkit.tasks.options import TaskOptions
 from toolkit.tasks.results import Results, describe, entries_of
 from toolkit.tasks.samples import Samples, values_of
@@ -110,7 +113,14 @@ def evaluate(
         "model": file.hash,
         "n_slides": len(samples.entries),
         "n_patients": samples.slides.summary.n_patients,
-        **_without_small_sites(results.metrics(pooled=True, seed=0)),
+        **_without_small_sites(results.metrics(pooled=True, seed=0), samples.cohort),
+        "columns": next(iter(cohort.columns.values()), {}),
+        "n_gaps": {
+            c.name: int(n)
+            for c, n in zip(
+                file.metadata.covariates, np.isnan(samples.covariates).sum(axis=0), strict=True
+            )
+        },
         "n_left_out": {cause: len(ids) for cause, ids in left_out.items()},
         "ok": len(broken) <= max_failed,
         **({"packs": packs} if (packs := senders(entries)) else {}),
@@ -188,20 +198,30 @@ def _samples(
     file: ModelFile, cohort: Cohort, entries: Sequence[SlideEntry], level: Level
 ) -> Samples:
     targets, covariates = Targets.of(file.metadata), file.metadata.covariates
-    columns = _columns(targets, values_of(cohort, entries))
+    values = values_of(cohort, entries)
+    columns = _columns(targets, values, from_table=bool(cohort.columns))
     samples = Samples.read(cohort, entries, targets.tasks, columns, covariates, level)
-    check_coded_alike(covariates, samples.covariates[:0], samples.covariates)
+    check_units(covariates, samples.covariates, samples.cohort.ids)
     samples.log("evaluate", targets.tasks, covariates)
     for task, _, _, own in targets.each(samples.targets):
+        task.check_unit(own)
         if problem := task.unscorable(own):
             raise Refused(f"The cohort ({listed(samples.cohort.ids, 3)}) has {problem}")
     return samples
 
 
-def _columns(targets: Targets, values: Values) -> Sequence[str | None]:
-    """A sole column serves a sole target under any name. Otherwise the names must agree."""
-    found = targets.tasks[0].columns_in(values)
+def _columns(targets: Targets, values: Values, *, from_table: bool) -> Sequence[str | None]:
+    """A table's sole column serves a sole target under any name. Otherwise names must agree."""
+    found, trained_on = targets.tasks[0].columns_in(values), targets.specs[0].name or ""
+    if follow_up := values.columns("time") + values.columns("event"):
+        check_one_endpoint([trained_on, *follow_up])
     if len(found) == len(targets.tasks) == 1:
+        names_given = {column_key(name or "") for name in (trained_on, values.sole_label)}
+        if not from_table and len(names_given - {"", *KNOWN_NAMES["label"]}) > 1:
+            raise Refused(
+                f"The model predicts {trained_on}, and the input carries {values.sole_label}. Pack "
+                "it with that column, or give a table with --labels."
+            )
         return found
     names = [task.title for task in targets.tasks]
     if absent := [
@@ -236,10 +256,13 @@ def _score(file: ModelFile, samples: Samples, device: str) -> Results:
     return Results.of(model.targets, samples, np.arange(len(members)), predictions, unfamiliar)
 
 
-def _without_small_sites(metrics: dict[str, Any]) -> dict[str, Any]:
+def _without_small_sites(metrics: dict[str, Any], cohort: Cohort) -> dict[str, Any]:
+    pairs = {(row.site, patient) for row, patient in zip(cohort.rows, cohort.patients, strict=True)}
+    patients = Counter(site for site, _ in pairs)
     for entry in entries_of(metrics):
-        if "sites" in entry:
-            entry["sites"] = {
-                n: own for n, own in entry["sites"].items() if own["n"] >= MIN_SITE_SIZE
-            }
+        sites = entry.pop("sites", {})
+        if large := {
+            n: own for n, own in sites.items() if min(patients[n], own["n"]) >= MIN_SITE_SIZE
+        }:
+            entry["sites"] = large
     return metrics

@@ -24,7 +24,7 @@ from toolkit.models.mil.slide_model import SlideModel
 from toolkit.report.heatmaps import HeatMaps, Painter
 from toolkit.tables.labels import LabelTable
 from toolkit.tables.options import LabelOptions, TableSource
-from toolkit.tasks.covariates import check_coded_alike, read_covariates
+from toolkit.tasks.covariates import check_units, read_covariates
 from toolkit.tasks.samples import values_of
 from toolkit.tasks.task import as_table
 from toolkit.workflows.replay import NewData, replay
@@ -122,7 +122,7 @@ def _samples(collection: Collection, file: ModelFile, clinical: Clinical) -> lis
         )
     members = samples_of(cohort, clinical.level)
     values = read_covariates(values_of(cohort, entries), covariates)
-    check_coded_alike(covariates, values[:0], values)
+    check_units(covariates, values, cohort.ids)
     values = shared_values(values, members, [str(names[m[0]]) for m in members], "a covariate")
     return [
         _Sample([entries[at] for at in slides], names[slides[0]], own)
@@ -131,7 +131,7 @@ def _samples(collection: Collection, file: ModelFile, clinical: Clinical) -> lis
 
 
 def _bare(entry: SlideEntry) -> SlideEntry:
-    outcomes = (f"{VALUE}label:", f"{VALUE}time:", f"{VALUE}event:")
+    outcomes = (f"{VALUE}label:", f"{VALUE}time:", f"{VALUE}event:", f"{VALUE}about:")
     details = {n: v for n, v in entry.record.details.items() if not n.startswith(outcomes)}
     record = structs.replace(entry.record, status="ok", n_tiles=1, label=None, details=details)
     return replace(entry, record=record)

@@ -51,7 +51,7 @@ SLIDE_MODEL: Options = {
         bool, "For small lesions: add a first model's top tiles to each bag. Needs features."
     ),
     "guide": Option(PATH, "The run that picked the exemplars of packed or merged bags.", "RUN"),
-    "epochs": Option(int, "Passes over the training slides.", "N", "25 for classes, else 20"),
+    "epochs": Option(int, "Passes over the training slides.", "N", "by task, 8 to 25"),
     "members": Option(int, "Networks in the ensemble.", "N", "4"),
     "learning_rate": Option(float, "The peak learning rate.", "X"),
     "augment": Option(

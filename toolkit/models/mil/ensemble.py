@@ -154,17 +154,21 @@ def _fit_ridge(
     task: Task, parts: Sequence[Part], means: torch.Tensor, targets: Array
 ) -> tuple[list[Linear], Array]:
     """Each member's fit under the penalty with the least held-out loss, and its outputs."""
-    scaled = [p.member.scaler(means.to(p.member.scaler.centre.device)).cpu().numpy() for p in parts]
+
+    def scaled(part: Part, rows: Array) -> Array:
+        scaler = part.member.scaler
+        return np.asarray(scaler(means[rows].to(scaler.centre.device)).cpu())
+
     fits: Sequence[Linear | None] = [None] * len(parts)
     best: tuple[float, list[Linear], Array] | None = None
     for penalty in PENALTIES * means.shape[1]:
         outputs, found = np.zeros((len(targets), len(task.outputs))), []
-        for part, features, start in zip(parts, scaled, fits, strict=True):
+        for part, start in zip(parts, fits, strict=True):
             rows = part.learnt if part.learnt.any() else part.scored
             found.append(
-                fit_linear(task, targets[rows], features[rows], penalty=penalty, start=start)
+                fit_linear(task, targets[rows], scaled(part, rows), penalty=penalty, start=start)
             )
-            outputs[part.scored] = found[-1](features[part.scored])
+            outputs[part.scored] = found[-1](scaled(part, part.scored))
         loss, fits = total_loss(task, outputs, targets)[0], found
         if best and loss > best[0]:
             break

@@ -38,6 +38,7 @@ CURVE_COLUMNS = ("class_loss", "domain_loss", "seconds")
 # A small cohort gets smaller batches, so that it still takes enough steps to learn.
 MIN_STEPS_PER_EPOCH = 12
 SECONDS_BETWEEN_CHECKPOINTS = 30.0
+MAX_SCALED_BAGS = 512 << 20  # bytes
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,8 @@ class Trainer:
         self._optimiser = Optimiser(self._trained.parameters(), settings, steps=steps, dim=dim)
         self._held: dict[int, Instances] = {}
         room = cache_budget() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0] // 2
+        if device.type == "cpu" and metadata.recipe.clustering:  # the bags are in memory already
+            room = min(room, MAX_SCALED_BAGS)
         for index in range(size):
             slide = self._slide(index)
             if (room := room - slide.vectors.nbytes) < 0:

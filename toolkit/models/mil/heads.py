@@ -9,9 +9,12 @@ from formats.errors import Refused
 from formats.recipe import Clustering, validate
 from toolkit.models.mil.settings import Settings
 
-# Measurements and survival are weak signals, which a smaller network with less noise finds best.
-_FOR_NUMBERS = {"site_damping": 0.0, "class_balance": 0.0, "epochs": 20}
-_NETWORK_FOR_NUMBERS = _FOR_NUMBERS | {"width": 128, "noise": 0.75, "ridge": 0.25}
+_NO_CLASSES = {"site_damping": 0.0, "class_balance": 0.0}
+_NETWORK_BY_TASK = {
+    "regression": _NO_CLASSES | {"width": 128, "epochs": 20, "noise": 0.75, "ridge": 0.25},
+    # A cohort has few events, which a network soon memorises.
+    "survival": _NO_CLASSES | {"width": 128, "epochs": 8, "ridge": 0.5},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +30,8 @@ class Head:
     summary: str
     network: str
     settings: Settings
-    #: What changes in `settings` for a task other than classification.
-    for_numbers: Mapping[str, float] = field(default_factory=dict)
+    #: What changes in `settings` for each task other than classification.
+    by_task: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     #: How features become bags. None for a head that takes every tile.
     clustering: Clustering | None = None
     #: It sees only a slide's mean, and so has no hidden layer either.
@@ -49,7 +52,7 @@ _ALL = (
         summary="Train ProtoMixer on prototype bags, or on features.",
         network="mixer:SetMixer",
         settings=Settings(members=4),
-        for_numbers=_NETWORK_FOR_NUMBERS,
+        by_task=_NETWORK_BY_TASK,
         clustering=Clustering(),
     ),
     Head(
@@ -85,7 +88,7 @@ _ALL = (
         summary="Train attention MIL, a baseline, on features or on bags.",
         network="baselines:AttentionMIL",
         settings=Settings(network="abmil", blocks=0, members=4),
-        for_numbers=_NETWORK_FOR_NUMBERS,
+        by_task=_NETWORK_BY_TASK,
         switches={"remix": 0.5, "instance_loss": 0.3},
     ),
     Head(
@@ -93,7 +96,7 @@ _ALL = (
         summary="Train a linear baseline on each slide's mean feature.",
         network="baselines:MeanLinear",
         settings=Settings(network="linear", blocks=0, token_dropout=0.0, noise=0.0, members=4),
-        for_numbers=_FOR_NUMBERS | {"ridge": 0.5},
+        by_task=dict.fromkeys(_NETWORK_BY_TASK, _NO_CLASSES | {"epochs": 20, "ridge": 0.5}),
         mean_only=True,
     ),
 )
@@ -116,8 +119,7 @@ def settings_for(
     """A model's preset for a task, with some fields changed. None keeps the preset's value."""
     for head in HEADS.values():
         if (head.model, head.preset) == (model, preset):
-            usual = {} if task == "classification" else head.for_numbers
-            return changed(replace(head.settings, **usual), changes)
+            return changed(replace(head.settings, **head.by_task.get(task, {})), changes)
     offered = ", ".join(f"{head.model} ({head.preset})" for head in HEADS.values())
     raise Refused(f"There is no {preset} preset of {model}. Choose from: {offered}.")
 

@@ -20,7 +20,7 @@ from toolkit.cohort.seen import saw_patient, saw_slides
 from toolkit.cohort.sources import Sources
 from toolkit.cohort.splits import plan_splits, require_patients, without_unused
 from toolkit.paths import as_paths
-from toolkit.tasks.covariates import check_coded_alike, find_covariate
+from toolkit.tasks.covariates import check_units, find_covariate, standardised
 from toolkit.tasks.options import TaskOptions
 from toolkit.tasks.samples import Samples, choose_task, values_of
 from toolkit.tasks.targets import Targets
@@ -70,7 +70,7 @@ class SlideStudy:
             {role: getattr(row, role) for role in ("label", "patient", "site", "split")}
             for row in self.cohort.rows
         ]
-        if any(row.values for row in self.cohort.rows):
+        if len(self.targets.tasks) > 1 or not self.targets.specs[0].classes:
             labels.append(self.samples.targets.tolist())
         return {
             "data": digest([self.recipe, ids, data]),
@@ -163,7 +163,7 @@ def plan_study(
     columns = kind.columns_in(values)
     if not any(row.labels for row in cohort.rows) and kind.truth == ("label",):
         raise Refused("The input carries follow-up, and no label. Pass --task survival.")
-    sole = cohort.summary.target or next(iter(values.columns("label")), None)
+    sole = cohort.summary.target or values.sole_label
     tasks = [kind.for_cohort(values, column, column or sole) for column in columns]
     covariates = tuple(find_covariate(values, name) for name in options.covariates)
     samples = Samples.read(
@@ -178,8 +178,10 @@ def plan_study(
     splits = plan_splits(samples.cohort, strata, classes, protocol, given=given)
     _check_splits(samples, targets, splits, each_is_scored=protocol.split_by != "site")
     if test:
-        check_coded_alike(
-            covariates, samples.covariates[splits[0].train], samples.covariates[splits[0].test]
+        train, held = splits[0].train, splits[0].test
+        ids = [samples.cohort.ids[at] for at in held]
+        check_units(
+            standardised(covariates, samples.covariates[train]), samples.covariates[held], ids
         )
     study = SlideStudy(samples, recipe, targets, covariates, splits, evaluation)
     study.check_encoder_is_blind()
