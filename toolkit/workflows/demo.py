@@ -55,4 +55,4 @@ def demo(out: StrPath) -> None:
     print(f"Cross-validated AUROC on the synthetic cohort: {metrics['auroc']['mean']:.2f}")
     for row in predictions.table.iter_rows(named=True):
         print(f"  {row['slide_id']}: {row['predicted']} (p_lesion {row['p_lesion']:.2f})")
-    print(f"Open {out / 'report.html'} and {out / 'bags.html'}, and see {out / 'heatmaps'}.")
+    print(f"Open {out / 'report.html'} and {out / 'heatmaps' / 'index.html'}.")

@@ -28,6 +28,7 @@ from toolkit.tasks.options import TaskOptions
 from toolkit.tasks.registry import task_of
 from toolkit.tasks.survival import Survival
 from toolkit.tasks.targets import Targets
+from toolkit.workflows.case_labels import without_outcomes
 from toolkit.workflows.keywords import for_python, takes_options, with_options
 from toolkit.workflows.options import BatchOptions, reading_from
 from toolkit.workflows.replay import NewData
@@ -40,20 +41,18 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Prediction reads no outcome, and the model names its own covariates.
-_UNREAD = (
-    *("label_column", "split_column", "time_column", "event_column", "censored_column"),
-    *("covariate", "label_map"),
-)
+# The model names its own covariates.
+_UNREAD = ("split_column", "covariate")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions:
     """`work` keeps the features and bags that are made on the way.
 
-    `encoder` says where the run's encoder is now. `heatmaps` is a folder for a map of each slide,
-    of `heatmap_class` or else of its predicted class. `labels` is a table of the slides' patients
-    and covariates. `level` and `survival_at` are by default those of training.
+    `encoder` says where the run's encoder is now. `heatmaps` is a folder for a page and a map of
+    each slide, of `heatmap_class` or else of the positive class. `labels` is a table of the slides'
+    patients and covariates, and of any labels for the pages to show.
+    `level` and `survival_at` are by default those of training.
     """
 
     reading: Reading | None = None
@@ -138,6 +137,11 @@ def _apply(
         maps.check(Targets.of(file.metadata).outputs)
     elif asked.heatmap_class:
         raise Refused("--heatmap-class needs a folder for the maps. Add --heatmaps DIR.")
+    elif table_options != without_outcomes(table_options):
+        raise Refused(
+            "`predict` reads labels only to show them on case pages. Add --heatmaps DIR or, to "
+            "score the model, use `toolkit evaluate`."
+        )
     with new_data(inputs, options, beside=beside) as new:
         if file.metadata.model == MOVL:
             if asked.labels is not None or asked.level or table_options != LabelOptions():

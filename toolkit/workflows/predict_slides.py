@@ -21,12 +21,14 @@ from toolkit.cohort.levels import samples_of, shared_values
 from toolkit.cohort.seen import saw_slides
 from toolkit.models.mil.batch import Instances
 from toolkit.models.mil.slide_model import SlideModel
-from toolkit.report.heatmaps import HeatMaps, Painter
+from toolkit.report.heatmaps import HeatMaps
 from toolkit.tables.labels import LabelTable
 from toolkit.tables.options import LabelOptions, TableSource
 from toolkit.tasks.covariates import check_units, read_covariates
 from toolkit.tasks.samples import values_of
 from toolkit.tasks.task import as_table
+from toolkit.workflows.case_labels import CaseLabels, without_outcomes
+from toolkit.workflows.case_pages import write_slide_pages
 from toolkit.workflows.replay import NewData, replay
 
 log = logging.getLogger(__name__)
@@ -70,18 +72,22 @@ def predict_slides(
     A slide that has failed or is empty has a row of its own, beside its patient's.
     """
     model = SlideModel.load(file).to(choose_device(new.device))
+    labels = heatmaps and CaseLabels.read(model.targets, clinical.table, clinical.options)
+    clinical = replace(clinical, options=without_outcomes(clinical.options))
     if clinical.table is not None:  # a faulty table is refused before hours of embedding
         LabelTable.read(clinical.table, clinical.options, needs_labels=False)
     collection = replay(file, new)
     # Two inputs may share an id only for the same slide.
     entries = list({entry.record.slide_id: entry for entry in collection.entries}.values())
     samples = _samples(replace(collection, entries=entries), file, clinical)
-    made = [*new.inputs, *new.scratch.glob("*/features")]
-    painter = Painter(heatmaps, model.targets.outputs, made) if heatmaps else None
     with torch_flags(), torch_threads(1 if file.metadata.recipe.clustering else None):
         # One at a time, so that a row does not depend on its company.
-        rows = [row for sample in samples for row in _predict(model, sample, painter)]
+        rows = [row for sample in samples for row in _predict(model, sample)]
     table = _table(model, file, rows)
+    if heatmaps and labels:
+        made = [*new.inputs, *new.scratch.glob("*/features")]
+        predicted = [(row.sample.entries, row.predictions) for row in rows]
+        write_slide_pages(heatmaps, model, labels, made, table, predicted)
     if seen := table["seen_in_training"].sum():
         log.warning(f"The model was trained on {seen} of these slides, so they do not test it.")
     if model.familiarity is None:
@@ -137,13 +143,13 @@ def _bare(entry: SlideEntry) -> SlideEntry:
     return replace(entry, record=record)
 
 
-def _predict(model: SlideModel, sample: _Sample, painter: Painter | None) -> list[_Row]:
+def _predict(model: SlideModel, sample: _Sample) -> list[_Row]:
     rows, loaded = [], []
     for entry in sample.entries:
         record, alone = entry.record, replace(sample, entries=[entry])
         try:
             if record.status == "ok":
-                loaded.append((entry, _load(model, entry, painter)))
+                loaded.append((entry, _load(entry)))
             else:
                 rows.append(_Row(alone, record.status, record.message))
         except (SlideError, Refused) as error:
@@ -164,12 +170,10 @@ def _predict(model: SlideModel, sample: _Sample, painter: Painter | None) -> lis
     ]
 
 
-def _load(model: SlideModel, entry: SlideEntry, painter: Painter | None) -> Tensors:
+def _load(entry: SlideEntry) -> Tensors:
     tensors = entry.load()
     if not all(np.isfinite(array).all() for array in tensors.values()):
         raise SlideError(_NOT_FINITE)
-    if painter:
-        painter.contributions(entry, tensors, model.contributions(tensors))
     return tensors
 
 

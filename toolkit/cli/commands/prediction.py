@@ -32,8 +32,8 @@ PREDICT = Command(
     {
         "Options": {
             **o.output("FILE", "The CSV file to write."),
-            "heatmaps": Option(PATH, "A folder for each slide's heat map.", "DIR"),
-            "heatmap_class": Option(str, "The class to map.", "CLASS", "the predicted one"),
+            "heatmaps": Option(PATH, "A folder for each slide's page and heat map.", "DIR"),
+            "heatmap_class": Option(str, "The class to map.", "CLASS", "the positive one"),
             **_REPLAY,
         },
         "Patients and covariates": {
@@ -51,6 +51,10 @@ PREDICT = Command(
             ),
             **_LEVEL,
             **o.SURVIVAL_AT,
+        },
+        "Labels to show on the pages": {
+            **o.pick(o.LABELS, "label_column", "label_map"),
+            **o.pick(o.OUTCOMES, "time_column", "event_column", "censored_column"),
         },
         "Slides": o.READING,
         **KEYS,

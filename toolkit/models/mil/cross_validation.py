@@ -22,6 +22,7 @@ from toolkit.models.mil.guide import Guide
 from toolkit.models.mil.inputs import SlideLoader, pick_exemplars
 from toolkit.models.mil.slide_model import SlideModel
 from toolkit.models.mil.study import FINAL, SlideStudy
+from toolkit.models.mil.tile_values import fit_map_scale
 from toolkit.tables.writing import write_csv
 
 log = logging.getLogger(__name__)
@@ -109,6 +110,9 @@ class CrossValidation:
         model, curve = fit(metadata, data, seed=seed, device=self.device, checkpoint=stem)
 
         slides = samples.slides_of(split.train)
+        if not role and (part == FINAL or not self.study.cross_validated):
+            targets = np.repeat(data.targets, [len(samples.members[at]) for at in rows], axis=0)
+            model.map_scale = fit_map_scale(model, [samples.entries[at] for at in slides], targets)
         file = remembering(
             model.file(),
             (self.slides.fingerprints[at] for at in slides),

@@ -12,11 +12,10 @@ from formats.errors import Refused
 from formats.model import ModelFile
 from formats.recipe import Clustering, Recipe, join
 from formats.tensors import Array
-from toolkit.models.mil.batch import Batch
 from toolkit.models.mil.slide_model import SlideModel
+from toolkit.models.mil.tile_values import values_alone
 
 EXEMPLARS = 16
-TILES_AT_ONCE = 256
 
 
 class Guide:
@@ -55,15 +54,9 @@ class Guide:
         tiles = torch.from_numpy(features).float()
         if self.normalize:
             tiles = torch.nn.functional.normalize(tiles, dim=1)
-        logits = torch.cat([self._logits(piece) for piece in tiles.split(TILES_AT_ONCE)])
-        evidence = self.model.targets.evidence(logits.numpy())
+        evidence = values_alone(self.model, tiles.numpy())
         if len(self.model.targets.tasks[0].outputs) == 1:  # both ends of a scale are of interest
             evidence = np.hstack([evidence, -evidence])
         ranked = np.argsort(-evidence, axis=0, kind="stable")[:EXEMPLARS]
         chosen = list(dict.fromkeys(ranked.ravel().tolist()))[:EXEMPLARS]
         return tiles[chosen].numpy(), np.array(chosen, np.int32)
-
-    def _logits(self, tiles: torch.Tensor) -> torch.Tensor:
-        """Each tile is scored as a slide of its own."""
-        alone = torch.eye(len(tiles), dtype=torch.bool)
-        return self.model.votes(Batch(tiles, torch.ones(len(tiles)), alone))

@@ -19,7 +19,7 @@ from toolkit.tasks.covariates import design_matrix
 from toolkit.tasks.familiarity import Familiarity
 from toolkit.tasks.targets import Targets
 
-_OWN = "classifier."
+_OWN, _MAP_SCALE = "classifier.", "map_scale"
 
 
 class SlideModel(nn.Module):
@@ -40,6 +40,7 @@ class SlideModel(nn.Module):
             members or (Member(self.shape, self.settings) for _ in range(self.settings.members))
         )
         self.familiarity: Familiarity | None = None
+        self.map_scale: Array | None = None
         if covariates := metadata.covariates:
             width = design_matrix(covariates, np.empty((0, len(covariates)))).shape[1]
             self.register_buffer("slide_factors", torch.ones(self.shape.outputs))
@@ -66,10 +67,16 @@ class SlideModel(nn.Module):
                 f"({str(error)[:200]}). Give a run of `toolkit train protomixer`."
             ) from error
         model.familiarity = Familiarity.from_tensors(file.weights, model.shape.dim)
+        model.map_scale = scale = file.weights.get(_MAP_SCALE)
+        shape = (model.shape.outputs, 4)
+        if scale is not None and (scale.shape != shape or (np.diff(scale) < 0).any()):
+            raise Refused("The model's colour scale is damaged. Copy the model again.")
         return model
 
     def file(self) -> ModelFile:
         weights = {_OWN + name: value.cpu().numpy() for name, value in self.state_dict().items()}
+        if self.map_scale is not None:
+            weights[_MAP_SCALE] = self.map_scale
         metadata = msgspec.structs.replace(self.metadata, targets=self.targets.specs)
         return ModelFile(
             metadata, weights | (self.familiarity.tensors() if self.familiarity else {})
