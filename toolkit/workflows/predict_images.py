@@ -24,8 +24,9 @@ from toolkit.models.movl.data.pixels import to_8_bits
 from toolkit.models.movl.data.tables import tile_id
 from toolkit.models.movl.learner import FEATURE_ROWS
 from toolkit.models.movl.scores import Scores
-from toolkit.report.heatmaps import HeatMaps, Painter
+from toolkit.report.heatmaps import HeatMaps
 from toolkit.tasks.registry import task_of
+from toolkit.workflows.case_pages import TileScores, write_movl_pages
 from toolkit.workflows.replay import NewData
 
 log = logging.getLogger(__name__)
@@ -40,10 +41,10 @@ def predict_images(
     new.scratch.mkdir(parents=True, exist_ok=True)
     found = sort_inputs(new.inputs, new.reading, new.scratch)
     adapted = load_adapted(file, run, new.encoder)
-    classes = adapted.model.metadata.classes
     tables = [_classify_images(adapted, images, new.device) for images in found.images]
     sources = [[path] for path in found.datasets] + ([found.slides] if found.slides else [])
     origins: dict[str, Path] = {}
+    scored = []
     for number, source in enumerate(sources):
         features = _features(adapted, source, new.scratch / str(number), new)
         for name in features.records:
@@ -51,9 +52,11 @@ def predict_images(
                 raise Refused(
                     f"{first} and {source[0]} each have a slide {name}. Use separate calls."
                 )
-        painter = Painter(heatmaps, classes, [*source, features.path]) if heatmaps else None
-        slides = features.records.values()
-        tables += [_classify_tiles(adapted, features, slide, painter) for slide in slides]
+        own = [_classify_tiles(adapted, features, slide) for slide in features.records.values()]
+        scored.append(TileScores(source, features, own))
+        tables += own
+    if heatmaps:
+        write_movl_pages(heatmaps, adapted.model.metadata, scored)
     table = pl.concat(tables, how="diagonal")
     return table.select(*_ORDER, pl.exclude(*_ORDER, "message"), "message")
 
@@ -111,9 +114,7 @@ def _features(adapted: Adapted, source: Sequence[Path], out: Path, new: NewData)
     return dataset
 
 
-def _classify_tiles(
-    adapted: Adapted, features: Dataset, slide: Record, painter: Painter | None
-) -> pl.DataFrame:
+def _classify_tiles(adapted: Adapted, features: Dataset, slide: Record) -> pl.DataFrame:
     """A row for each tile, or one row that says why there are none."""
     name, status, message = slide.slide_id, slide.status, slide.message
     ids, coords = [name], pl.DataFrame([[None, None]], {"x": pl.Int64, "y": pl.Int64}, orient="row")
@@ -127,8 +128,6 @@ def _classify_tiles(
         else:
             parts = torch.tensor(tensors["features"]).split(FEATURE_ROWS)
             scores = Scores.of(parts, adapted.probe, adapted.familiarity)
-            if painter:
-                painter.probabilities(slide, tensors["coords"], scores.probabilities)
             coords = pl.DataFrame(tensors["coords"], coords.schema, orient="row")
             ids, message = [tile_id(name, x, y) for x, y in coords.iter_rows()], ""
     about = coords.with_columns(
