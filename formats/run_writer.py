@@ -21,6 +21,7 @@ from formats.run import (
     MODEL,
     PREDICTIONS,
     RUN,
+    SLIDES,
     RunHeader,
     read_header,
     run_damage,
@@ -30,7 +31,7 @@ from formats.version import tag
 
 log = logging.getLogger("toolkit.train")
 
-_RESULTS = (MODEL, METRICS, PREDICTIONS, CURVES, COST, "slides.csv")
+_RESULTS = (MODEL, METRICS, PREDICTIONS, CURVES, COST, SLIDES)
 
 
 class RunWriter:
