@@ -25,7 +25,11 @@ from toolkit.interop.importing import import_features
         ("virchow", 2560, "virchow", "virchow-full"),
         ("virchow", 1280, "virchow-cls_1280d", "virchow"),
         ("virchow2", 1280, "virchow2-cls", "virchow2"),
-        ("chief-ctranspath", 768, "chief-ctranspath", "chief-ctranspath"),
+        ("chief-ctranspath", 768, "ctranspath", "chief-ctranspath"),
+        ("midnight", 3072, "midnight_3072d", "midnight"),
+        ("midnight12k", 1536, "midnight12k", "midnight-cls"),
+        ("reddino", 1024, "reddino_1024d", "red-dino"),
+        ("keep-finetuned", 768, "keep-finetuned", "keep_finetuned"),
         ("uni-finetuned", 1024, "uni-finetuned", "uni_finetuned"),
         ("mine-facade", 64, "mine-facade", "mine_facade"),
         ("..", 64, "_.", "_."),
@@ -37,7 +41,9 @@ def test_encoders_get_the_names_that_each_tool_looks_for(name, width, trident, s
 
 
 def test_every_pathology_preset_has_its_other_names():
-    assert [name for name, p in PRESETS.items() if p.arguments and not identify(name, 0)] == []
+    for name, preset in PRESETS.items():
+        names = identify(name, preset.width)
+        assert name == "resnet18" or (names.ours, names.width) == (name, preset.width)
 
 
 def test_stamp_gets_the_class_token_of_virchow2_and_trident_all_of_it(tmp_path, caplog):

@@ -32,8 +32,9 @@ ENCODERS = (
     EncoderNames(768, "conch-1.5", "conch_v15", "conch1_5"),
     EncoderNames(768, "phikon", "phikon", None, ("hf-hub:owkin/phikon",)),
     EncoderNames(1024, "phikon-v2", "phikon_v2", None, ("hf-hub:owkin/phikon-v2",)),
-    EncoderNames(3072, "midnight", "midnight12k", None, ("hf-hub:kaiko-ai/midnight",)),
-    EncoderNames(1536, "midnight-cls", "midnight12k", None),  # TRIDENT's default: the class token
+    # TRIDENT's command line gives Midnight's class token alone, and its Python API either form.
+    EncoderNames(3072, "midnight", None, None, ("midnight12k", "hf-hub:kaiko-ai/midnight")),
+    EncoderNames(1536, "midnight-cls", "midnight12k", None),
     EncoderNames(384, "lunit-vits8", "lunit-vits8", None, ("lunit",)),
     EncoderNames(384, "kaiko-vits16", "kaiko-vits16", None),
     EncoderNames(384, "kaiko-vits8", "kaiko-vits8", None),
@@ -45,14 +46,18 @@ ENCODERS = (
     EncoderNames(1536, "openmidnight", "openmidnight", None),
     EncoderNames(384, "gigapath-flash", "gigapath-flash", None),
     EncoderNames(1024, "mstar", None, "mstar"),
+    EncoderNames(1024, "reddino", None, "red-dino"),
 )
+# TRIDENT's `ctranspath` has CHIEF's weights. STAMP's is another entry, so that name is ambiguous.
+_CHIEF = "chief-ctranspath"
 
 # STAMP adds a hash of its own code to a name, and version 1 put its version in front.
 _STAMP_PREFIX = re.compile(r"^STAMP-extract-.*_(?=xiyuewang-|mahmood-)")
 _STAMP_HASH = re.compile(r"(-[0-9a-f]{8})+$")
 # STAMP takes `<name>-<anything>` for one of its own encoders.
 _STAMP_STEMS = {names.stamp for names in ENCODERS if names.stamp} | {
-    *("ctranspath", "chief-ctranspath", "dino-bloom", "musk", "mstar", "plip", "ticon", "empty")
+    *("ctranspath", _CHIEF, "dino-bloom", "musk", "plip", "ticon", "empty"),
+    *("keep", "kronos", "kronos2"),
 }
 
 
@@ -91,7 +96,7 @@ def common_name(name: str, width: int) -> str:
 def trident_name(name: str, width: int) -> str:
     names = identify(name, width)
     if names is None:
-        return _folder_name(name)
+        return "ctranspath" if _spelling(name) == _spelling(_CHIEF) else _folder_name(name)
     # Our whole ResNet-50 must not pass for TRIDENT's, which ends a stage earlier.
     return names.trident or f"{names.ours}_{width}d"
 
