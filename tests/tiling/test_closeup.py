@@ -56,6 +56,22 @@ def test_fragments_with_cells_are_kept_and_their_smooth_twins_are_not(tmp_path, 
     assert not smooth.tissue.any()
 
 
+@pytest.mark.parametrize("stain", [PINK, GREEN], ids=["pink", "like ink"])
+def test_a_smear_of_cell_clusters_is_kept(tmp_path, stain):
+    clusters = np.hypot(ROWS % 500 - 250, COLUMNS % 500 - 250) < 40
+    looked, blind = with_and_without_looks(write(tmp_path / "a.tif", (clusters * cells(), stain)))
+    centres = np.hypot(ROWS % 500 - 250, COLUMNS % 500 - 250) < 16
+    assert kept(looked, centres) > 0.85 and kept(blind, centres) < 0.5
+
+
+def test_spatter_beside_a_section_is_no_smear(tmp_path):
+    distance = np.hypot(ROWS - 2000, COLUMNS - 2000)
+    spatter = (np.hypot(ROWS % 500 - 250, COLUMNS % 500 - 250) < 40) & (distance > 1700)
+    blurred = cv2.GaussianBlur(spatter.astype(np.float32), (0, 0), 5)
+    path = write(tmp_path / "a.tif", ((distance < 1300) * cells(), 0.5 * PINK), (blurred, GREEN))
+    assert kept(with_and_without_looks(path)[0], spatter) == 0
+
+
 def test_an_even_sheet_of_cells_is_not_taken_for_glass(tmp_path):
     looked, blind = with_and_without_looks(write(tmp_path / "a.tif", (cells(), 0.1 * GREY)))
     assert looked.tissue.all() and not blind.tissue.any()

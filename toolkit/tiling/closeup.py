@@ -25,6 +25,7 @@ class CloseUp:
     slide: Slide
     view: Overview
     mpp: float  # of level 0
+    side_um: float = SIDE_UM
 
     @property
     def available(self) -> bool:
@@ -64,7 +65,7 @@ class CloseUp:
         level_mpp = self.mpp * level.downsample
         zoom = self.view.level.downsample / level.downsample
         x, y, width, height = (int(value * zoom) for value in self.view.box)
-        side = min(round(SIDE_UM / level_mpp), width, height)
+        side = min(round(self.side_um / level_mpp), width, height)
         left = x + int(np.clip(across * width - side / 2, 0, width - side))
         top = y + int(np.clip(down * height - side / 2, 0, height - side))
         try:

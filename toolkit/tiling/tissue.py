@@ -28,6 +28,7 @@ from toolkit.tiling.masks import (
 UNSCANNED = 3  # no scanned pixel is this dark in every channel
 CLOSING_UM, SPECK_UM, HOLE_UM, LINE_UM, PEN_MARGIN_UM = 150, 120, 600, 450, 800  # diameters
 GLASS_WIDTH_UM, HANDLED_UM = 18_000, 2500  # what a scan of all the glass spans, and its margin
+CLUSTER_UM, FEWEST_CLUSTERS = 400, 20  # the widest speck, and how many make a smear
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ def find_tissue(pixels: Array, mpp: float, close_up: CloseUp | None = None) -> D
     tissue |= grown(tissue, 3) & seen.dense  # the corners that openings rounded off
     tissue = closed(tissue, seen.pixels(CLOSING_UM)) & ~seen.ink
     tissue = filled(tissue, seen.pixels(HOLE_UM) ** 2)
+    if close_up:
+        tissue |= _cell_clusters(seen, tissue, close_up)
     left_out = int(np.count_nonzero(differing & ~tissue))
     share = left_out / max(left_out + cv2.countNonZero(tissue), 1)
     # A pixel of the rim that is not a quarter as dense as its neighbour is nearly all glass.
@@ -116,6 +119,17 @@ def _stained_like_ink(seen: Evidence, close_up: CloseUp) -> Array:
     on_tissue = mask_of((beside > border / 4) & (own > 1.5 * theirs))[cast(Array, labels)]
     plain = close_up.regions_with_cells(seen.ink & ~on_tissue, 2 * CELLULAR)
     return np.asarray(plain | close_up.regions_with_cells(seen.ink & on_tissue, CROWDED, LOOKS))
+
+
+def _cell_clusters(seen: Evidence, tissue: Array, close_up: CloseUp) -> Array:
+    """Stained specks are debris beside a section, but in a smear they are the specimen."""
+    specks: Array = seen.stained & ~without_specks(seen.stained, seen.pixels(CLUSTER_UM) ** 2)
+    are_slight = cv2.countNonZero(specks) < cv2.countNonZero(tissue) / 4
+    if are_slight or cv2.connectedComponents(specks)[0] <= FEWEST_CLUSTERS:
+        return np.zeros_like(tissue)
+    # A look of the usual size would be mostly glass.
+    missed = specks & ~parts_where(specks, tissue, 255 / 2)
+    return replace(close_up, side_um=SPECK_UM / 2).regions_with_cells(missed)
 
 
 def _structured(seen: Evidence) -> tuple[Array, Array]:
