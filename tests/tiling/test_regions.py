@@ -1,4 +1,6 @@
+import gzip
 import json
+import zipfile
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from formats.records import Record
 from tests.support import rows, slide, tiles_of
 from toolkit.tiling.annotations import annotate
 from toolkit.tiling.regions import find_regions, outline
-from toolkit.tiling.shapes import read_shapes
+from toolkit.tiling.shapes import check_within, read_shapes
 from toolkit.workflows.tile import tile
 
 
@@ -53,9 +55,10 @@ XML_RINGS = {
 
 
 def areas(path, text, bounds_corner=(0, 0)):
-    path.write_text(text if isinstance(text, str) else json.dumps(text))
+    text = text if isinstance(text, str | bytes) else json.dumps(text)
+    path.write_bytes(text.encode() if isinstance(text, str) else text)
     shapes = read_shapes(path, bounds_corner)
-    return [(s.name, round(shapely.Polygon(s.rings[0], s.rings[1:]).area)) for s in shapes]
+    return [(s.name, round(s.polygon.area)) for s in shapes]
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -132,7 +135,11 @@ def test_ellipses_arrows_islands_and_lines_that_cross_themselves(tmp_path):
         ("s.xml", "<Annotations><Annotation>"),
         ("s.xml", "<OME/>"),
         ("s.xml", asap(("Tumor", [[0, 0], [1, "nan"], [2, 0]]))),
+        ("s.xml", '<?xml version="1.0" encoding="none"?><Annotations/>'),
         ("s.geojson", "[1]"),
+        ("s.geojson.gz", "[]"),
+        ("s.geojson.gz", gzip.compress(b"[]", mtime=0)[:-5]),
+        ("s.geojson.zip", "[]"),
         ("s.geojson", '{"type": "Polygon", "coordinates": [[0, 1, 2]]}'),
     ],
 )
@@ -148,3 +155,75 @@ def test_geojson_goes_before_xml_and_two_of_a_kind_are_refused(tmp_path):
     (tmp_path / "a.svs.geojson").touch()
     with pytest.raises(Refused, match="for the same slide"):
         find_regions(tmp_path)
+
+
+def test_qupaths_compressed_exports_are_found_and_read(tmp_path, caplog):
+    text = json.dumps([feature(INNER, "Tumor")])
+    (tmp_path / "a.svs.geojson.gz").write_bytes(gzip.compress(text.encode()))
+    for name, member in (("b.zip", "b.geojson"), ("a.zip", "a.svs")):
+        with zipfile.ZipFile(tmp_path / name, "w") as archive:
+            archive.writestr(member, text)
+    (tmp_path / "drafts").mkdir()
+    (tmp_path / "drafts" / "c.xml").touch()
+    found = {name: read_shapes(file, (0, 0)) for name, file in find_regions(tmp_path).items()}
+    assert {name: [s.name for s in own] for name, own in found.items()} == {
+        "a": ["Tumor"],
+        "b": ["Tumor"],
+    }
+    assert "are not used: drafts" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "declared"),
+    [
+        ("Nécrose", "cp1252", None),
+        ("Nécrose", "cp1252", "UTF-8"),
+        ("Nécrose", "utf-8-sig", "UTF-8"),
+        ("Nécrose", "utf-16", "UTF-16"),
+        ("肿瘤", "gb2312", "GB2312"),
+    ],
+)
+def test_names_survive_the_encodings_of_windows(tmp_path, name, encoding, declared):
+    head = f'<?xml version="1.0" encoding="{declared}"?>' if declared else ""
+    xml = head + imagescope(name, ('Type="0"', INNER))
+    assert areas(tmp_path / "s.xml", xml.encode(encoding)) == [(name, 224**2)]
+    if name == "Nécrose":
+        text = json.dumps([feature(INNER, name)], ensure_ascii=False)
+        assert areas(tmp_path / "s.geojson", text.encode(encoding)) == [(name, 224**2)]
+
+
+def test_no_exclusion_is_lost_in_a_subgroup_or_beside_a_ruler(tmp_path):
+    groups = '<Group Name="a" PartOfGroup="b"/><Group Name="b" PartOfGroup="Exclusion"/>'
+    nested = asap(("Tumor", OUTER), ("a", INNER)).replace(
+        "</ASAP", f"<AnnotationGroups>{groups}</AnnotationGroups></ASAP"
+    )
+    path = tmp_path / "s.xml"
+    assert areas(path, nested) == [("Tumor", 672**2 - 224**2)]
+    path.write_text(imagescope("", ('Type="4"', OUTER[:2]), ('NegativeROA="1"', INNER)))
+    assert [shape.role for shape in read_shapes(path, (0, 0))] == ["ignore"]
+
+
+def test_regions_of_another_slide_or_scale_are_refused_and_an_overshoot_is_not(tmp_path):
+    def check(*polygons):
+        path.write_text(json.dumps([feature(points, "Tumor") for points in polygons]))
+        check_within(path, read_shapes(path, (0, 0)), 1000, 1000)
+
+    path = tmp_path / "s.geojson"
+    check(square(-2000, 3000))
+    check([[500, 500], [1200, 600], [600, 1200]])
+    check(OUTER, square(1100, 1150))
+    for wrong in ([[800, 800], [1900, 900], [900, 1900]], square(1100, 1500)):
+        with pytest.raises(SlideError, match="lies outside the slide"):
+            check(OUTER, wrong)
+    record = Record(slide_id="s", details={"extent": 224, "width": 1000, "height": 1000})
+    with pytest.raises(Refused, match="lies outside the slide"):
+        annotate(path, record, np.zeros((1, 2)), {}, "normal")
+    with pytest.raises(SlideError, match="no point beyond 1"):
+        check(square(0.1, 0.9))
+
+
+def test_an_xml_file_without_regions_does_not_empty_its_slide(tmp_path):
+    slide(tmp_path / "in" / "a.tif")
+    (tmp_path / "in" / "a.xml").write_text(imagescope(""))
+    (failure,) = tile(tmp_path / "in", tmp_path / "out", regions=tmp_path / "in").failures
+    assert "holds no region" in failure.message

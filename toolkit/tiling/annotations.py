@@ -1,16 +1,16 @@
 """Tile labels from drawn annotations."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from formats.errors import Refused, SlideError
 from formats.records import Record
 from formats.tensors import Array
 from toolkit.tiling import regions
-from toolkit.tiling.shapes import Shape, read_shapes
+from toolkit.tiling.shapes import check_within, read_shapes
 
 SAMPLES = 8  # points along each side of a tile
 MIN_COVER = 0.5
@@ -26,15 +26,16 @@ def annotate(
     extent = int(slide.details["extent"])
     cell = extent / SAMPLES
     x, y = (float(slide.details.get(f"bounds_{axis}", 0)) for axis in "xy")
-    size = [int(float(slide.details[side]) / cell) + SAMPLES for side in ("height", "width")]
+    width, height = (float(slide.details[side]) for side in ("width", "height"))
+    with _refusing():
+        shapes = [shape for shape in read_shapes(path, (x, y)) if shape.role != "frame"]
+        check_within(path, shapes, width, height)
+    size = [int(side / cell) + SAMPLES for side in (height, width)]
     canvas, classes = np.zeros(size, np.int32), [background]
-    shapes = [shape for shape in _read(path, (x, y)) if shape.role != "frame"]
-    for shape in sorted(shapes, key=_area, reverse=True):
+    for shape in sorted(shapes, key=lambda shape: -shape.polygon.area):
         name = "" if shape.role == "ignore" else names.get(shape.name, shape.name)
         classes += [] if name in classes[1:] else [name]
         regions.fill(canvas, shape.rings, classes.index(name, 1), cell, np.zeros(2))
-    if shapes and not canvas.any():
-        raise Refused(f"{path} lies outside its slide. Give its points in level-0 pixels.")
 
     labels: list[str | None] = []
     for left, top in np.rint(corners / cell).astype(int):
@@ -46,15 +47,14 @@ def annotate(
 
 
 def annotated_classes(path: Path) -> set[str]:
-    return {shape.name for shape in _read(path, (0, 0)) if shape.role == "class"} - {""}
+    with _refusing():
+        return {shape.name for shape in read_shapes(path, (0, 0)) if shape.role == "class"} - {""}
 
 
-def _read(path: Path, bounds_corner: tuple[float, float]) -> list[Shape]:
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """Training has no row for a failed slide, so a bad file refuses the call."""
     try:
-        return read_shapes(path, bounds_corner)
+        yield
     except SlideError as error:
         raise Refused(str(error)) from error
-
-
-def _area(shape: Shape) -> float:
-    return cv2.contourArea(shape.rings[0].astype(np.float32))

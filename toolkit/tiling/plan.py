@@ -21,6 +21,7 @@ from toolkit.tiling.tissue import Detection, find_tissue, is_fluorescence
 
 MAX_GRID = 20_000_000
 MOST_IGNORED = 0.25  # of a tile, whatever --min-tissue is
+MOST_LEFT_OUT = 0.5  # of all that is not glass, before the user is told
 OVERLAY_SIDE = 1024
 OUTLINE_COLOUR = (0, 158, 115)
 
@@ -40,6 +41,7 @@ class Survey:
     plan: Plan
     details: Details
     pictures: dict[str, bytes]
+    concern: str  # why tissue may be missing, or ""
 
 
 def survey(request: Request, view: Overview) -> Survey:
@@ -92,7 +94,21 @@ def survey(request: Request, view: Overview) -> Survey:
         OVERLAY: overlay(view.pixels, mask),
         "tissue.geojson": regions.outline(mask, downsample, view.origin - origin, origin),
     }
-    return Survey(Plan(request, level, extent, np.c_[xs[columns], ys[rows]]), details, pictures)
+    plan = Plan(request, level, extent, np.c_[xs[columns], ys[rows]])
+    return Survey(plan, details, pictures, _concern(plan, details))
+
+
+def _concern(plan: Plan, details: Details) -> str:
+    if plan.request.regions and not len(plan.corners):
+        return f"The regions in {plan.request.regions.name} leave no tile."
+    if (share := float(details.get("left_out_share", 0))) > MOST_LEFT_OUT:
+        return (
+            f"{share:.0%} of what is not glass was taken for pen or dirt. "
+            "If overlay.jpg shows tissue there, draw it and pass --regions."
+        )
+    if not len(plan.corners) and details["tissue_mm2"]:
+        return "Its tissue is too small for a tile. Lower --min-tissue, --size or --mpp."
+    return ""
 
 
 def _tissue(
@@ -101,7 +117,7 @@ def _tissue(
     """The mask to tile, the mask that the user ruled out, and where the former came from."""
     ignored = np.zeros((), bool)
     if request.regions:
-        drawn, ignored = regions.rasterise(request.regions, view, (slide.bounds.x, slide.bounds.y))
+        drawn, ignored = regions.rasterise(request.regions, view, slide)
         if drawn is not None:
             return drawn & ~ignored, ignored, {"tissue_source": "regions"}
     found = detect(slide, view, mpp)

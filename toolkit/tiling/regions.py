@@ -7,34 +7,15 @@ from typing import Any
 import cv2
 import numpy as np
 
-from formats.errors import Refused, SlideError
+from formats.errors import SlideError
 from formats.tensors import Array
 from formats.version import tag
-from toolkit.batch.inputs import slide_id
+from toolkit.slides.slide import Slide
 from toolkit.tiling.overview import Overview
+from toolkit.tiling.region_files import find_regions as find_regions
+from toolkit.tiling.region_files import is_xml
 
 _SUBPIXEL_BITS = 4
-
-
-def find_regions(path: Path) -> dict[str, Path]:
-    """Each slide's file of drawn regions, by its id."""
-    if not path.exists():
-        raise Refused(
-            f"{path} does not exist. Give --regions a folder of <slide_id>.geojson or .xml files."
-        )
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    # Where a slide has both, its GeoJSON is the edited or converted copy of its XML.
-    return _by_slide(files, (".xml",)) | _by_slide(files, (".geojson", ".json"))
-
-
-def _by_slide(files: list[Path], suffixes: tuple[str, ...]) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for file in files:
-        if file.suffix.lower() in suffixes:
-            first = found.setdefault(slide_id(file.stem), file)
-            if first != file:
-                raise Refused(f"{first} and {file} are for the same slide. Remove one of them.")
-    return found
 
 
 def outline(mask: Array, downsample: float, shift: Array, origin: tuple[int, int]) -> bytes:
@@ -75,13 +56,14 @@ def _without_pinches(mask: Array) -> Array:
             corner |= pinched
 
 
-def rasterise(
-    path: Path, view: Overview, bounds_corner: tuple[int, int]
-) -> tuple[Array | None, Array]:
+def rasterise(path: Path, view: Overview, slide: Slide) -> tuple[Array | None, Array]:
     """Masks of what a user's file keeps and ignores. One that only ignores keeps None."""
-    from toolkit.tiling.shapes import read_shapes  # most runs have no need of shapely
+    from toolkit.tiling.shapes import check_within, read_shapes  # most runs need no shapely
 
-    shapes = read_shapes(path, bounds_corner)
+    shapes = read_shapes(path, (slide.bounds.x, slide.bounds.y))
+    if not shapes and is_xml(path):  # a viewer saves such a file when a layer is merely opened
+        raise SlideError(f"{path} holds no region. Draw some, or remove it to detect the tissue.")
+    check_within(path, shapes, slide.width, slide.height)
     kept, ignored = np.zeros((2, *view.damaged.shape), np.uint8)
     for shape in shapes:
         canvas = ignored if shape.role == "ignore" else kept

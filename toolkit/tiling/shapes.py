@@ -1,11 +1,9 @@
 """The one reader of drawn regions: QuPath's GeoJSON, and ASAP's and ImageScope's XML."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
-from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -16,6 +14,7 @@ from shapely.errors import ShapelyError
 from formats.errors import SlideError
 from formats.tensors import Array
 from toolkit.slides.slide import MAX_SIDE
+from toolkit.tiling.region_files import DAMAGE, is_xml, read_json, read_xml
 
 Role = Literal["class", "frame", "ignore"]
 
@@ -26,6 +25,7 @@ _FRAME = "Region*"  # QuPath's class for a mere frame. Its other starred classes
 _ASAP_EXCLUSIONS = {"_2", "exclusion"}  # as CAMELYON16 names the normal tissue inside a tumour
 _ASAP_WITHOUT_AREA = {"Dot", "PointSet", "Measurement"}
 _FREEHAND, _RECTANGLE, _ELLIPSE = "0", "1", "2"  # ImageScope's other types are arrows and rulers
+_MOST_OUTSIDE = 0.1  # of the drawn area
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,10 @@ class Shape:
     role: Role
     rings: list[Array]
 
+    @property
+    def polygon(self) -> Polygon:
+        return Polygon(self.rings[0], self.rings[1:])
+
 
 # An object of the file: its class, its role, and its polygons, of which it may have none.
 _Drawn = tuple[str, Role, list[Polygon]]
@@ -43,17 +47,18 @@ _Drawn = tuple[str, Role, list[Polygon]]
 
 def read_shapes(path: Path, bounds_corner: tuple[float, float]) -> list[Shape]:
     """QuPath counts from `bounds_corner`. ASAP and ImageScope count from the image's corner."""
-    is_xml = path.suffix.lower() == ".xml"
     try:
-        drawn = list(_from_xml(path) if is_xml else _from_geojson(json.loads(path.read_bytes())))
-    except OSError as error:
-        raise SlideError(f"{path} cannot be read ({error.strerror}). Restore it.") from error
-    except (ValueError, LookupError, TypeError, AttributeError, SyntaxError, ShapelyError) as error:
-        kind, program = ("XML", "ASAP or ImageScope") if is_xml else ("GeoJSON", "QuPath")
+        drawn = list(_from_xml(read_xml(path)) if is_xml(path) else _from_geojson(read_json(path)))
+    except (*DAMAGE, TypeError, AttributeError, ShapelyError) as error:
+        kind, program = ("XML", "ASAP or ImageScope") if is_xml(path) else ("GeoJSON", "QuPath")
         raise SlideError(
             f"{path} is not valid {kind} ({error!r}). Export the annotations from {program} again."
         ) from error
-    shift = (0, 0) if is_xml else bounds_corner
+    except OSError as error:
+        raise SlideError(f"{path} cannot be read ({error.strerror}). Restore it.") from error
+    if _in_fractions([part for _, _, polygons in drawn for part in polygons]):
+        raise SlideError(f"{path} has no point beyond 1. Give its points in level-0 pixels.")
+    shift = (0, 0) if is_xml(path) else bounds_corner
     shapes = [
         Shape(name, role, [np.add(ring.coords, shift) for ring in (part.exterior, *part.interiors)])
         for name, role, polygons in drawn
@@ -65,6 +70,27 @@ def read_shapes(path: Path, bounds_corner: tuple[float, float]) -> list[Shape]:
             "do not count. Export the drawn annotations, or remove the file."
         )
     return shapes
+
+
+def check_within(path: Path, shapes: list[Shape], width: float, height: float) -> None:
+    """Regions that miss the image were drawn on another slide, or on a finer copy of this one."""
+    image, total, outside = shapely.box(0, 0, width, height), 0.0, 0.0
+    for polygon in (shape.polygon for shape in shapes):
+        inside = polygon.intersection(image).area
+        total += inside
+        # A box is often dragged well past the image's edge, and a freehand line a little.
+        is_box = polygon.area >= 0.999 * polygon.envelope.area
+        if inside < polygon.area / 2 and not (is_box and inside):
+            outside += polygon.area - inside
+    if outside > _MOST_OUTSIDE * (total + outside):
+        raise SlideError(
+            f"{path} lies outside the slide, wholly or in part. Give its points in level-0 pixels "
+            f"of this slide, which has {width:,.0f} × {height:,.0f}."
+        )
+
+
+def _in_fractions(polygons: list[Polygon]) -> bool:
+    return bool(polygons) and bool(np.abs(shapely.total_bounds(polygons)).max() <= 1)
 
 
 def _from_geojson(node: Any) -> Iterator[_Drawn]:
@@ -100,10 +126,10 @@ def _geojson_polygons(node: Any) -> Iterator[Polygon]:
             yield from _geojson_polygons(child)
 
 
-def _from_xml(path: Path) -> Iterator[_Drawn]:
-    root = ElementTree.fromstring(path.read_bytes())
+def _from_xml(root: Element) -> Iterator[_Drawn]:
     if root.tag == "ASAP_Annotations":
-        yield from _cut_out([_asap(each) for each in root.iterfind("Annotations/Annotation")])
+        excluded, annotations = _asap_exclusions(root), root.iterfind("Annotations/Annotation")
+        yield from _cut_out([_asap(each, excluded) for each in annotations])
     elif root.tag == "Annotations":
         for layer in root.iterfind("Annotation"):
             yield from _cut_out([_imagescope(layer, each) for each in layer.iter("Region")])
@@ -111,11 +137,23 @@ def _from_xml(path: Path) -> Iterator[_Drawn]:
         raise ValueError(f"<{root.tag}> is neither <ASAP_Annotations> nor <Annotations>")
 
 
-def _asap(annotation: Element) -> _Drawn:
+def _asap_exclusions(root: Element) -> set[str]:
+    """The groups that exclude, in lower case, with the groups within them."""
+    parents = {
+        group.get("Name", "").lower(): group.get("PartOfGroup", "").lower()
+        for group in root.iterfind("AnnotationGroups/Group")
+    }
+    excluded = set(_ASAP_EXCLUSIONS)
+    while within := {name for name, parent in parents.items() if parent in excluded} - excluded:
+        excluded |= within
+    return excluded
+
+
+def _asap(annotation: Element, excluded: set[str]) -> _Drawn:
     group = annotation.get("PartOfGroup", "None")
     ordered = sorted(annotation.iter("Coordinate"), key=lambda point: int(point.get("Order", 0)))
     polygons = [] if annotation.get("Type") in _ASAP_WITHOUT_AREA else _polygons(_points(ordered))
-    role: Role = "ignore" if group.lower() in _ASAP_EXCLUSIONS else "class"
+    role: Role = "ignore" if group.lower() in excluded else "class"
     return "" if group == "None" else group, role, polygons
 
 
@@ -143,7 +181,7 @@ def _points(elements: list[Element]) -> list[list[float]]:
 
 def _cut_out(drawn: list[_Drawn]) -> Iterator[_Drawn]:
     """Exclusions become holes in what they overlap. A region inside one stays, as an island."""
-    if all(role == "ignore" for _, role, _ in drawn):
+    if all(role == "ignore" for _, role, polygons in drawn if polygons):
         yield from drawn
         return
     holes = [part for _, role, polygons in drawn if role == "ignore" for part in polygons]
