@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+from click.testing import CliRunner
 
 import toolkit
 from tests.support import manifest
@@ -71,11 +72,12 @@ def test_python_examples_run(demo, tmp_path, monkeypatch, page):
         exec(block, scope)
 
 
-def test_the_readmes_commands_run(demo, tmp_path):
-    folder = shutil.copytree(demo, tmp_path / "demo")
-    for arguments in commands(ROOT / "README.md"):
-        done = run_toolkit(*arguments, cwd=folder)
-        assert done.returncode == 0, done.stderr
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_the_first_pages_commands_run(demo, tmp_path, monkeypatch, page):
+    monkeypatch.chdir(shutil.copytree(demo, tmp_path / "demo"))
+    monkeypatch.setattr("toolkit.cli.app.configure_logging", lambda style: None)
+    for arguments in commands(ROOT / page):
+        assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0, arguments
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

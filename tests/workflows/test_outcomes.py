@@ -89,6 +89,8 @@ def test_survival_has_a_row_for_each_patient_and_shows_what_slides_add(survival_
     toolkit.write_report(survival_run, tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert all(text in page for text in ("Kaplan-Meier", "Numbers at risk", "Log-rank", "gain"))
+    for words in ("4 prototypes", "3 epochs", "Efron", "covariates age, sex", "2-fold"):
+        assert words in page
 
 
 def test_a_censoring_column_gives_the_same_model_as_its_opposite(north, tmp_path):

@@ -12,6 +12,7 @@ import pytest
 import toolkit
 from toolkit.cli.app import app
 from toolkit.cli.command import Command
+from toolkit.cli.examples import EXAMPLES
 
 
 def commands(group=app):
@@ -19,12 +20,18 @@ def commands(group=app):
         yield from commands(command) if isinstance(command, click.Group) else [command]
 
 
-@pytest.mark.parametrize("command", commands(), ids=lambda command: command.name)
+@pytest.mark.parametrize("command", list(commands()), ids=lambda command: command.name)
 def test_every_option_of_a_command_is_a_keyword_of_its_function(command):
     assert isinstance(command, Command)
     function = getattr(toolkit, command.function.rpartition(":")[2])
     options = {p.name for p in command.params if isinstance(p, click.Option)} - {"json"}
     assert options <= inspect.signature(function).parameters.keys()
+
+
+@pytest.mark.parametrize("command", list(commands()), ids=lambda command: command.name)
+def test_every_commands_help_fits_the_terminal_and_its_example_parses(command):
+    context = command.make_context("toolkit", EXAMPLES[command.name].split(), terminal_width=78)
+    assert max(map(len, command.get_help(context).splitlines())) <= 80
 
 
 def test_dir_lists_the_interface():

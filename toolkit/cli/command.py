@@ -9,6 +9,7 @@ import click
 from click.core import ParameterSource
 
 from formats.errors import Refused
+from toolkit.cli.examples import EXAMPLES
 from toolkit.cli.options import Option, Options
 
 
@@ -53,6 +54,8 @@ class Command(click.Command):
         ctx.exit(self._finish(result, **own) or 0)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Example"):
+            formatter.write_text(f"{ctx.command_path} {EXAMPLES[str(self.name)]}")
         if self._arguments:
             with formatter.section("Arguments"):
                 formatter.write_dl(list(self._arguments.items()))

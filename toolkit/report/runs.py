@@ -9,10 +9,11 @@ import numpy as np
 import polars as pl
 
 from formats.model import ModelFile
-from formats.run import CURVES, is_run, read_metrics, read_model
+from formats.run import CURVES, is_run, read_header, read_metrics, read_model
 from formats.tensors import Array
 from toolkit.report.charts import Chart, Series
 from toolkit.report.figures import FIGURES, curve_classes, roc, roc_chart
+from toolkit.report.methods import methods_text
 from toolkit.report.page import Card, Section, Table, embedded
 from toolkit.tasks.results import Results, entries_of
 from toolkit.tasks.task import Task, with_interval
@@ -80,6 +81,11 @@ def run_sections(run: Run, prompt: Array | None) -> Iterator[Section]:
         yield Section("Training", charts=_learning_curves(run))
     yield from _prompt(prompt)
     yield from _cohort(run.metrics)
+    if run.model and "network" in run.model.metadata.settings:
+        settings = read_header(run.path).settings
+        yield Section(
+            "For a Methods section", methods_text(run.model.metadata, settings, run.metrics)
+        )
 
 
 def _name(key: str) -> str:

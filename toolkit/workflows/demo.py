@@ -23,14 +23,16 @@ def demo(out: StrPath) -> None:
     out = as_path(out)
     refuse_foreign(out / "labels.csv", "\nsynthetic-00-", "table of the demo")
     log.info(f"demo: drawing {PATIENTS + NEW_SLIDES} synthetic slides in {out}")
-    rows = ["slide_id,case_id,label,site"]
+    rows = ["slide_id,case_id,label,site,age,months,died"]
     for number in range(PATIENTS + NEW_SLIDES):
         label, new = ("normal", "lesion")[number % 2], number >= PATIENTS
         name = f"synthetic-{number:02}-{label}"
         if not (path := out / ("new-slides" if new else "slides") / f"{name}.tif").exists():
             write_slide(path, draw_slide(SIDE, number, lesion=label == "lesion"), 0.5)
         if not new:
-            rows.append(f"{name},patient-{number:02},{label},synthetic-{'AB'[number // 2 % 2]}")
+            months, died = 6 + number * 7 % 30 + 25 * (label == "normal"), int(number % 5 > 0)
+            about = f"patient-{number:02},{label},synthetic-{'AB'[number // 2 % 2]}"
+            rows.append(f"{name},{about},{50 + number * 11 % 29},{months},{died}")
     write_bytes(out / "labels.csv", "\n".join([*rows, ""]).encode())
 
     summaries = [

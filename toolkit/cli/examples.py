@@ -1,0 +1,30 @@
+"""The example at the top of each command's help, without the command's name."""
+
+_TRAIN = "bags --labels labels.csv --out run"
+EXAMPLES = {
+    "tile": "slides --out tiles",
+    "embed": "slides --out features",
+    "cluster": "features --out bags",
+    "protomixer": _TRAIN,
+    "abmil": _TRAIN,
+    "linear": _TRAIN,
+    "movl": "images --out run",
+    "predict": "run new-slides --out predictions.csv --heatmaps pages",
+    "evaluate": "model.pack slides --labels labels.csv --out validation",
+    "sweep": "features --labels labels.csv --k 4,8,16 --out sweep",
+    "compare": "run baseline",
+    "pack": "bags --labels labels.csv --site north --out north.pack",
+    "merge": "north.pack south.pack --out merged",
+    "identify": "predictions.csv --key protobag.key --out ours.csv",
+    "remove": "features bags --patient P17 --labels labels.csv",
+    "recipe": "bags --out recipe.json",
+    "import": "h5_files --encoder uni --out features",
+    "export": "features --to clam --out clam-features",
+    "report": "run --out report.html",
+    "inspect": "north.pack",
+    "verify": "bags",
+    "encoders": "--json",
+    "fetch": "resnet50-trunc",
+    "doctor": "--out results",
+    "demo": "--out demo",
+}
