@@ -1,13 +1,15 @@
 #!/usr/bin/env bash
 # Runs the scheduler recipes on a synthetic cohort with one damaged slide.
 #
-#   check_recipes.sh [slurm] [requeue] [snakemake] [snakemake_slurm] [schemas]
+#   check_recipes.sh [slurm] [requeue] [snakemake] [snakemake_slurm] [schemas] [bucket] [snakemake_kubernetes]
 #
 # `toolkit` and its `python` must be on PATH, and for each check:
 #   slurm, requeue    Debian's slurmctld, slurmd, slurm-client and munge; starts its own node, as root
 #   snakemake         snakemake
 #   snakemake_slurm   all of those, and snakemake-executor-plugin-slurm
 #   schemas           kubernetes-validate and check-jsonschema; also runs these recipes' own arguments
+#   bucket            SeaweedFS's weed
+#   snakemake_kubernetes   weed, kubernetes-validate, and snakemake with its plug-ins for Kubernetes and S3
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
 scratch=$(mktemp -d)
@@ -15,10 +17,11 @@ trap 'kill $(jobs -p) 2> /dev/null; wait' EXIT
 input="$scratch/my input"
 python "$here/cohort.py" "$input"
 
+names_the_damage() { grep -q "^ok: 12" "$1" && grep "damaged: .*truncated" "$1"; }  # SUMMARY
+
 ended_well() {  # WORK SUMMARY
     toolkit verify "$1/run"
-    grep -q "^ok: 12" "$2"
-    grep "damaged: .*truncated" "$2"
+    names_the_damage "$2"
 }
 
 start_slurm() {
@@ -113,7 +116,16 @@ check_schemas() {
     done
 }
 
-for check in ${@:-slurm requeue snakemake snakemake_slurm schemas}; do
+in_bucket() {  # RECIPE
+    python "$here/check_bucket.py" "$1" "$input" > "$scratch/summary"
+    names_the_damage "$scratch/summary"
+}
+
+check_bucket() { in_bucket kubernetes; }
+
+check_snakemake_kubernetes() { in_bucket snakemake; }
+
+for check in ${@:-slurm requeue snakemake snakemake_slurm schemas bucket snakemake_kubernetes}; do
     "check_$check"
     echo "$check passed"
 done

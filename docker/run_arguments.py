@@ -3,6 +3,7 @@
 Usage: python run_arguments.py RECIPE INPUT WORK
 """
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,8 +20,8 @@ for document in yaml.safe_load_all(Path(recipe).read_text()):
     for index in range(document["spec"].get("completions", 1)):
         calls.append([a.replace("$(JOB_COMPLETION_INDEX)", str(index)) for a in container["args"]])
 
+places = {"/input": source, "$(INPUT)": source, "/work": work, "$(WORK)": work}
+place = re.compile("|".join(map(re.escape, places)))
 for call in calls:
-    mounted = [
-        a.replace("/input", source, 1) if "/input" in a else a.replace("/work", work) for a in call
-    ]
+    mounted = [place.sub(lambda found: places[found[0]], argument, count=1) for argument in call]
     subprocess.run(["toolkit", *mounted], check=True)

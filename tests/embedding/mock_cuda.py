@@ -4,6 +4,7 @@ from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
+from torch.amp import autocast
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -72,6 +73,7 @@ def mock_cuda(monkeypatch, count=1):
     }
     for name, mock in mocks.items():
         monkeypatch.setattr(torch.cuda, name, mock)
+    monkeypatch.setattr(torch, "autocast", lambda _, *a, **k: autocast("cpu", *a, **k))
     monkeypatch.setattr(nvjpeg, "decode_jpeg", decode)
     monkeypatch.setattr(nvjpeg, "_owner", {})
     monkeypatch.setattr(workers, "BATCH", 4)

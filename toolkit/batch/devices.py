@@ -33,10 +33,18 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__
 
 
-def visible_gpus() -> list[torch.device]:
-    """The cards that the driver lists, whether or not CUDA can start them."""
+def gpus_named(asked: str) -> list[torch.device]:
+    """Those that `asked` stands for, of the cards that the driver lists. Some may not start."""
     with warnings.catch_warnings(action="ignore"):
-        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        count = 0 if asked == "cpu" else torch.cuda.device_count()
+    gpus = [torch.device("cuda", index) for index in range(count)]
+    named = [gpu for gpu in gpus if asked in ("auto", "cuda", str(gpu))]
+    if not named and asked not in ("auto", "cpu"):
+        raise Refused(
+            f"There is no device {asked}; {count} GPUs are visible. Choose auto, cpu, cuda or "
+            f"cuda:N. {GPU_REMEDY}"
+        )
+    return named
 
 
 def why_unusable(gpu: torch.device) -> str | None:
@@ -64,14 +72,7 @@ def choose_device(asked: str) -> torch.device:
 
 
 def _working_devices(asked: str) -> Iterator[torch.device]:
-    gpus = [] if asked == "cpu" else visible_gpus()
-    wanted = [gpu for gpu in gpus if asked in ("auto", "cuda", str(gpu))]
-    if not wanted and asked not in ("auto", "cpu"):
-        raise Refused(
-            f"There is no device {asked}; {len(gpus)} GPUs are visible. Choose auto, cpu, cuda or "
-            f"cuda:N. {GPU_REMEDY}"
-        )
-    problems = []
+    wanted, problems = gpus_named(asked), []
     for gpu in wanted:
         if problem := why_unusable(gpu):
             problems.append(problem)

@@ -1,15 +1,19 @@
 """`doctor`: whether this machine can do the job, with a remedy for each fault."""
 
+import secrets
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from formats.errors import SlideError
+from formats.errors import Refused, SlideError, StorageError
+from formats.locks import sole_owner
+from formats.paths import in_bucket
 from toolkit.batch.cpus import cpu_count
+from toolkit.batch.device_fault import DeviceFault
 from toolkit.batch.isolation import Workers
-from toolkit.paths import StrPath
+from toolkit.paths import StrPath, as_path
 from toolkit.slides.options import ReaderName
 
 _REINSTALL = 'Reinstall the toolkit: `pip install --force-reinstall ".[cucim]"`.'
@@ -27,19 +31,25 @@ class Finding:
         return f"{self.level:6}{self.subject:11}{self.text}"
 
 
-def doctor(out: StrPath = ".") -> list[Finding]:
-    """Check the readers, GPU, CPU, weights, and write access to the folder `out`."""
-    writable = [_write_access("output", Path(out)), _write_access("TMPDIR", None)]
-    readers = list(_readers()) if writable[1].level == "ok" else []
-    return [*readers, *_hardware(), _weights(), *writable]
+def doctor(out: StrPath = ".", *, device: str = "auto") -> list[Finding]:
+    """Check the readers, GPU, CPU, weights, and write access to the folder `out`.
+
+    On the GPUs that `device` stands for, a ResNet's and a ViT's features are compared with plain
+    torch's. On the CPU that is done only with `device="cpu"`.
+    """
+    output = as_path(out)
+    access = _bucket_access(output) if in_bucket(output) else _write_access("output", output)
+    writable = [access, _write_access("TMPDIR", None)]
+    readers = list(_readers(device)) if writable[1].level == "ok" else []
+    return [*readers, _cpu(), *_devices(device), _weights(), *writable]
 
 
-def _readers() -> Iterator[Finding]:
+def _readers(device: str) -> Iterator[Finding]:
     """Each reader reads a small synthetic slide, in a worker, as it would in `tile`."""
     from toolkit.slides.synthetic import draw_slide, write_slide
 
     names: tuple[ReaderName, ...] = ("tifffile", "openslide", "cucim")
-    with tempfile.TemporaryDirectory() as folder, Workers(1) as workers:
+    with tempfile.TemporaryDirectory() as folder, Workers(1, device=device) as workers:
         write_slide(path := Path(folder, "synthetic.tif"), draw_slide(512, seed=0), 0.5)
         for name in names:
             try:
@@ -58,25 +68,57 @@ def _read_a_tile(path: Path, reader: ReaderName) -> None:
     slide.read(slide.level_for(1), Box(144, 144, 224, 224))
 
 
-def _hardware() -> Iterator[Finding]:
+def _cpu() -> Finding:
     import torch
 
-    from toolkit.batch.devices import GPU_REMEDY
-    from toolkit.embedding.frozen import has_bf16_instructions
+    from toolkit.embedding.kernels.fallback import has_bf16_instructions
 
     cpu = f"{cpu_count()} usable cores, {torch.backends.cpu.get_cpu_capability()}"
     if has_bf16_instructions():
-        yield Finding("ok", "CPU", f"{cpu}, bf16")
-    else:
-        remedy = "Nodes with AVX-512 bf16 or AMX embed about twice as fast."
-        yield Finding("note", "CPU", f"{cpu}, no bf16. {remedy}")
-    if gpus := [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]:
-        yield Finding("ok", "GPU", ", ".join(gpus))
-    elif torch.version.cuda:
+        return Finding("ok", "CPU", f"{cpu}, bf16")
+    remedy = "Nodes with AVX-512 bf16 or AMX embed about twice as fast."
+    return Finding("note", "CPU", f"{cpu}, no bf16. {remedy}")
+
+
+def _devices(asked: str) -> Iterator[Finding]:
+    import torch
+
+    from toolkit.batch.devices import GPU_REMEDY, gpus_named, why_unusable
+
+    problems = {gpu: why_unusable(gpu) for gpu in gpus_named(asked)}
+    for gpu, problem in problems.items():
+        if problem:  # `auto` goes on with the other GPUs, or the CPU
+            yield Finding("note" if asked == "auto" else "fault", "GPU", problem)
+        else:
+            capability = ".".join(map(str, torch.cuda.get_device_capability(gpu)))
+            name = torch.cuda.get_device_name(gpu)
+            yield Finding("ok", "GPU", f"{gpu} is {name}, compute capability {capability}")
+    if asked == "cpu" or None in problems.values():
+        yield from _parity(asked)
+    elif not problems and torch.version.cuda:
         remedy = f"The driver must support CUDA {torch.version.cuda}. {GPU_REMEDY}"
         yield Finding("note", "GPU", f"None is visible. {remedy}")
-    else:
-        yield Finding("note", "GPU", "This torch has no CUDA. For a GPU, use the GPU image.")
+    elif not problems:
+        yield Finding("note", "GPU", "This torch has no CUDA. For a GPU, see docs/gpu.md.")
+
+
+def _parity(device: str) -> Iterator[Finding]:
+    from toolkit.embedding import parity
+
+    load = parity.CPU_LOAD if device == "cpu" else parity.GPU_LOAD
+    remedy = "Do not use this device's features: embed with another --device."
+    for name in load.small_encoders:
+        reference = parity.Reference(parity.seeded_encoder(name), load)
+        for precision in parity.PRECISIONS:
+            try:
+                found = reference.check(device, precision)
+            except (Refused, DeviceFault) as error:
+                yield Finding("fault", "parity", f"{name}: {error}")
+                return
+            if found.holds:
+                yield Finding("ok", "parity", f"{name} in {found}")
+            else:
+                yield Finding("fault", "parity", f"{name} in {found}. {remedy}")
 
 
 def _weights() -> Finding:
@@ -110,3 +152,12 @@ def _write_access(subject: str, folder: Path | None) -> Finding:
         return Finding(
             "fault", subject, f"{folder or 'It'} is not writable ({error.strerror}). {remedy}"
         )
+
+
+def _bucket_access(folder: Path) -> Finding:
+    """Taking a lock is a conditional write and a delete, both of which the steps rely on."""
+    try:
+        with sole_owner(folder / f".doctor-{secrets.token_hex(4)}"):
+            return Finding("ok", "output", f"{folder} is writable")
+    except (Refused, StorageError) as error:
+        return Finding("fault", "output", str(error))

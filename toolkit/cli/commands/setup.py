@@ -10,7 +10,7 @@ DOCTOR = Command(
     "doctor:doctor",
     "Check the readers, GPU, CPU, weights and write access.",
     {},
-    {"Options": {"out": Option(PATH, "A folder that you mean to write to.", "DIR")}},
+    {"Options": {"out": Option(PATH, "A folder that you mean to write to.", "DIR"), **o.DEVICE}},
     finish=output.findings,
 )
 

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 WORKERS_PER_GPU = 3
 BATCH = 256
-NVJPEG_MIN_COSINE = 0.9999
+NVJPEG_MIN_COSINE, NVJPEG_MIN_GAIN = 0.9999, 1.1
 _DECODE_CHUNK = 16
 
 
@@ -140,8 +140,9 @@ def choose_decoder(workers: Sequence[GpuWorker], images: Sequence[bytes]) -> Non
     use_nvjpeg(True)
     try:
         cosine = torch.cosine_similarity(workers[0](images), expected).min()
-        agrees = bool(cosine >= NVJPEG_MIN_COSINE)
-        use_nvjpeg(agrees and _seconds(workers, images) < 0.9 * cpu_seconds)
+        gain = cpu_seconds / _seconds(workers, images)
+        use_nvjpeg(chosen := bool(cosine >= NVJPEG_MIN_COSINE) and gain > NVJPEG_MIN_GAIN)
+        log.debug(f"nvJPEG: {gain:.2f} times as fast, cosine {cosine:.5f}, used: {chosen}.")
     except DeviceFault as fault:  # a device that has really failed fails the next batch too
         use_nvjpeg(False)
         log.info(f"Tiles are decoded on the CPU, as nvJPEG failed: {fault.__cause__!s:.200}")

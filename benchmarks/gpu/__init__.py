@@ -1,0 +1,1 @@
+"""The GPU check: parity, training and speed. See docs/gpu.md."""
