@@ -1,5 +1,6 @@
 """One slide's way through the workers. `tile` and `embed` share it, so their tiles are the same."""
 
+import logging
 import math
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,8 @@ from toolkit.tiling.overview import Overview, paste
 from toolkit.tiling.plan import Plan, survey
 from toolkit.tiling.reach import within_reach
 from toolkit.tiling.request import Request, check_overview, lay_out_overview, read_windows
+
+log = logging.getLogger(__name__)
 
 PART_PIXELS = 512 * 224 * 224  # a shard, and a worker's unit of work
 SPREAD_PARTS = 8
@@ -36,7 +39,10 @@ class SlideJob:
         for name, picture in found.pictures.items():
             task.writers[0].write(name, picture)
         self._request, self._details, self._plan = request, found.details, found.plan
-        self.planned = len(found.plan.corners)
+        self.planned, self._concern = len(found.plan.corners), found.concern
+        if found.concern:
+            log.warning(f"{task.slide_id}: {found.concern}")
+        task.take_turn()
 
     def parts(self, *, spread: bool) -> list[Plan]:
         """`spread` makes smaller parts of a small slide, so that it too keeps workers busy."""
@@ -59,4 +65,4 @@ class SlideJob:
         details = {**self._details, "dropped_tiles": dropped}
         if self._request.slide.scene_of:
             details["scene_of"] = self._request.slide.scene_of
-        return Outcome(n_tiles, message, details)
+        return Outcome(n_tiles, f"{message} {self._concern}".strip(), details)
