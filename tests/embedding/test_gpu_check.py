@@ -19,7 +19,7 @@ from toolkit.workflows import doctor
 
 CPU = torch.device("cpu")
 BLOCKED = """
-polars faiss cucim cupy simplejpeg imagecodecs tifffile openslide pydicom pylibCZIrw open_clip
+polars faiss cucim cupy cv2 simplejpeg imagecodecs tifffile openslide pydicom pylibCZIrw open_clip
 transformers sklearn pandas shapely h5py fastexcel webdataset obstore pyrage cryptography
 """
 
@@ -105,7 +105,7 @@ def test_fp8_is_judged_by_both_limits():
 
 
 def gpu_findings(monkeypatch):
-    small = parity.Load(small_encoders=("test_resnet", "test_vit"), distinct=8, tiles=12)
+    small = parity.Load(small_encoders=("test_resnet", "test_vit"), distinct=8, tiles=24)
     monkeypatch.setattr(parity, "GPU_LOAD", small)
     monkeypatch.setattr("toolkit.embedding.gpu.workers._seconds", lambda *_: 1)
     with mock_cuda(monkeypatch):
