@@ -94,3 +94,11 @@ def test_what_is_left_out_is_recorded_and_shown_first(tmp_path):
     assert marked["left_out_share"] == pytest.approx(RING.sum() / (RING | ISLAND).sum(), abs=0.05)
     (first, remark), (_, nothing) = by_concern(list(Dataset(out).records.values()))
     assert (first.slide_id, "was left out" in remark, nothing) == ("marked", True, "")
+
+
+def test_a_slide_says_when_most_of_it_was_left_out(tmp_path, caplog):
+    write(tmp_path / "in" / "pen.tif", (RING, GREEN))
+    tile(tmp_path / "in", out := tmp_path / "out", mpp=MPP)
+    assert rows(out)["pen"]["status"] == "empty"
+    for told in (rows(out)["pen"]["message"], caplog.text):
+        assert "100% of what is not glass was taken for pen or dirt" in told
