@@ -7,7 +7,7 @@ from pathlib import Path
 
 from formats.errors import Refused
 from formats.files import digest
-from formats.paths import as_path, map_at
+from formats.paths import as_path, in_bucket, map_at
 from formats.recipe import Tiling, validate
 from formats.records import Record
 from formats.writer import SlideWriter
@@ -126,4 +126,5 @@ def _job(
         size_on_disk(slide.files),
         problem,
         Input.of_files(slide.files),
+        plans_first=in_bucket(slide.files[0]),
     )
