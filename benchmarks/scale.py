@@ -16,6 +16,7 @@ from benchmarks.common import fresh, measure, tiles_in, toolkit
 from benchmarks.slides import slide_with
 from formats.bag import Bag
 from formats.dataset import OVERLAY, Dataset, slide_folder
+from formats.envelope import Seal
 from formats.pack import Entry, Index, bag_checksum, write_pack
 from formats.recipe import Clustering, Imported, Recipe
 from formats.writer import DatasetWriter
@@ -50,7 +51,7 @@ def cohort():
         show("predict", toolkit("predict", run, sent, "--out", run.with_suffix(".csv")))
 
 
-def synthetic_pack(path, count):
+def synthetic_pack(path, count, seal):
     def bag(number):
         rng = np.random.default_rng(number)
         prototypes = rng.standard_normal((8, 1024), np.float32) + np.float32(number % 2 / 20)
@@ -65,30 +66,31 @@ def synthetic_pack(path, count):
         outlines.append(Bag(None, each.counts, each.spread))
     source = Imported(encoder="synthetic", dim=1024, mpp=0.5, size=224, origin="benchmark")
     index = Index(site="a", recipe=Recipe(imported=source, clustering=Clustering()), slides=entries)
-    write_pack(path, index, outlines, load=lambda entry: bag(int(entry.slide_id[6:])))
+    write_pack(path, index, outlines, load=lambda entry: bag(int(entry.slide_id[6:])), seal=seal)
 
 
 def packs():
     for count in COUNTS:
         print(f"{count:,} slides, with bags of 8 × 1024: {count * 8 * 4096 / 1e9:.2f} GB")
-        work = fresh("packs")
-        first, bags, key, signers = (work / name for name in ("first", "bags", "key", "signers"))
-        synthetic_pack(first, count)
+        (work := fresh("packs")).mkdir()
+        sent, bags, key, signers = (work / name for name in ("sent", "bags", "key", "signers"))
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
-        signers.write_text(f"b {key.with_suffix('.pub').read_text()}")
-        show("verify a plain pack", toolkit("verify", first))
-        show("merge it", toolkit("merge", first, "--out", bags))
-        show("verify the dataset", toolkit("verify", bags))
-        show("pack", toolkit("pack", bags, "--site", "b", "--out", work / "plain"))
-        sealing = "--site", "b", "--to", f"{key}.pub", "--sign", key
-        show("pack, sealed", toolkit("pack", bags, *sealing, "--out", work / "sealed"))
-        sealed = work / "sealed", "--identity", key, "--signers", signers
+        signers.write_text(f"a {(public := key.with_suffix('.pub')).read_text()}")
+        synthetic_pack(sent, count, Seal.of([public], key))
+        sealed, packing = (sent, "--identity", key, "--signers", signers), ("--site", "b", "--out")
+        show("merge a sealed pack", toolkit("merge", *sealed, "--out", bags))
         show("verify it", toolkit("verify", *sealed))
-        show("merge it", toolkit("merge", *sealed, "--out", work / "merged"))
-        show("merge it again", toolkit("merge", *sealed, "--out", work / "merged"))
+        show(
+            "pack, sealed",
+            toolkit("pack", bags, "--to", public, "--sign", key, *packing, work / "1"),
+        )
         training = "train", "protomixer", "--folds", 2, "--epochs", 1
-        show("train on it, 2 folds of 1 epoch", toolkit(*training, *sealed, "--out", work / "1"))
-        show("train on the dataset", toolkit(*training, bags, "--out", work / "2"))
+        show("train on a sealed pack", toolkit(*training, *sealed, "--out", work / "2"))
+        show("verify the dataset", toolkit("verify", bags))
+        show("pack, plain", toolkit("pack", bags, *packing, plain := work / "3"))
+        show("verify it", toolkit("verify", plain))
+        show("train on the dataset", toolkit(*training, bags, "--out", work / "4"))
+        show("merge a plain pack", toolkit("merge", plain, "--out", work / "5"))
     fresh("packs")
 
 

@@ -16,11 +16,14 @@ from formats.dataset import Dataset
 from formats.manifest import rebuild
 from formats.removal import remove_slides
 from formats.writer import SlideWriter
+from tests.packs.keys import signers_file, ssh_key
 from tests.support import bag_dataset, feature_dataset, random_features
 from toolkit.workflows.recipes import write_recipe
 
 
 def main(out):
+    for table in out.glob("*.csv"):
+        table.unlink()
     for name in ("run", "outdated", "merged"):
         shutil.rmtree(out / name, ignore_errors=True)
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
@@ -33,6 +36,20 @@ def main(out):
         toolkit.pack(bag_dataset(work, slides), out / "bags.pack", **options)
         toolkit.train(out / "bags.pack", out / "run", model="linear", folds=2, epochs=2)
         toolkit.predict(out / "run", out / "bags.pack", out / "run-output.csv")
+
+        # A survival study, signed. The signing key is not kept.
+        key = ssh_key(work / "ssh")
+        signers_file(out / "signers", north=key)
+        outcomes = labels.with_columns(
+            days=pl.int_range(12) * 9 + 5, died=1, age=pl.int_range(12) % 5
+        )
+        columns = {"time_column": "days", "event_column": "died", "covariate": "age"}
+        options = {"labels": outcomes, "site": "north", "key": work / "other", "sign": key}
+        toolkit.pack(work / "bags", signed := out / "signed.pack", **options, **columns)
+        training = {"task": "survival", "model": "linear", "folds": 2, "epochs": 2, "members": 2}
+        toolkit.train(signed, work / "survival", covariate="age", **training)
+        toolkit.pack(work / "survival", out / "model-signed.safetensors", site="north", sign=key)
+        toolkit.predict(work / "survival", signed, out / "survival-output.csv")
 
         # Of two slides, one has been replaced, and clustering its new features has failed.
         features = feature_dataset(work / "two", {s: random_features(ord(s), 4, 8) for s in "ab"})

@@ -21,6 +21,7 @@ from formats.dataset import Dataset
 from formats.errors import Refused
 from formats.pack import Pack
 from formats.verify import verify
+from tests.packs.keys import needs
 from tests.support import tensors_of, tiles_of
 from toolkit.workflows.predict import predict
 
@@ -112,6 +113,20 @@ def test_the_golden_files_of_version_1_1(tmp_path):
     assert [r.status for r in (*dataset.stored.values(), *dataset.records.values())] == [
         "ok"
     ] * 3 + ["failed"]
+
+
+def test_the_golden_merged_dataset_and_recipe():
+    assert verify(LATER / "merged") == []
+    assert toolkit.inspect(LATER / "merged")["slides"] == 1
+    stored = json.loads((LATER / "recipe.json").read_bytes())["recipe"]
+    assert stored["imported"] == toolkit.inspect(LATER / "merged")["recipe"]["imported"]
+
+
+@needs("ssh-keygen")
+def test_the_golden_signed_survival_study():
+    model = toolkit.load_model(LATER / "model-signed.safetensors", signers=LATER / "signers")
+    found = model.predict(LATER / "signed.pack", signers=LATER / "signers")
+    assert np.allclose(found["risk"], pl.read_csv(LATER / "survival-output.csv")["risk"], atol=1e-4)
 
 
 def test_a_model_is_read_by_the_specification_alone():

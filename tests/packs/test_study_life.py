@@ -119,7 +119,7 @@ def test_inspect_says_what_leaves(study, cohort, tmp_path):
 
 
 def test_only_the_columns_asked_for_leave_and_they_last(cohort, tmp_path, caplog):
-    table = cohort.table.drop("label").with_columns(
+    table = cohort.table.with_columns(
         days=pl.int_range(24) // 2 * 30 + 7, died=pl.lit(1), age=pl.lit(61), postcode=pl.lit("Z9")
     )
     asked = {"time_column": "days", "event_column": "died", "covariate": ["age"]}

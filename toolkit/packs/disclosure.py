@@ -17,7 +17,7 @@ from formats.signatures import Signature
 from toolkit.packs.pseudonyms import REAL_IDS
 
 _PACK_TENSORS = {"prototypes", "counts", "spread", "exemplars", "index"}
-_ROLES = {"time": "follow-up time", "event": "event", "censored": "censoring"}
+_ROLES = {"time": "follow-up time"}
 _VALUES_SHOWN = 12
 
 
@@ -87,7 +87,7 @@ def of_model(model: ModelFile, packed: PackedModel) -> dict[str, str]:
     return {
         "Protection": _protection(packed.encrypted, packed.signature),
         "Sender": f"The name {packed.site!r}." if packed.site else "Not named.",
-        "What it predicts": f"Names and figures for the whole cohort: {_pairs(described)}.",
+        "What it predicts": f"Names and figures for the whole cohort: {_in_words(described)}.",
         "Weights": f"Numbers that were fitted to the training data: {_pairs(parts)}. A model can "
         "reveal something of what it learnt from.",
         "Training slides": f"A fingerprint of each of {slides:,} slides, without ids or labels. "
@@ -152,6 +152,16 @@ def _settings(recipe: Recipe, more: Mapping[str, object]) -> str:
 
 def _pairs(fields: Mapping[str, object]) -> str:
     return ", ".join(f"{name} {value}" for name, value in fields.items())
+
+
+def _in_words(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_in_words(inner)}" for name, inner in value.items())
+    if not isinstance(value, list):
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+    if value and isinstance(value[0], list):
+        return f"(a curve of {len(value)} points)"
+    return f"({'; '.join(map(_in_words, value))})"
 
 
 def _unknown_parts(pack: Pack) -> list[str]:
