@@ -55,7 +55,7 @@ class Familiarity:
             ]
         ).T
         # A small cohort has not met its own tail, so a normal one is assumed.
-        far = np.median(distance) + 3 * distance.std()
+        far = np.median(distance) + 3 * distance.std() if len(distance) < 1000 else -np.inf
         limits = [_upper(shortfall, SHORTFALL_RATE), max(_upper(distance, DISTANCE_RATE), far)]
         return replace(cls._describe(means), limits=np.array(limits, np.float32))
 
