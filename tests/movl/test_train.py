@@ -59,7 +59,7 @@ def test_every_strategy_trains_its_own_parts(tmp_path, monkeypatch, colours, set
         head = encoder.head.weight.tolist()
         assert all(row in head for row in model.weights["probe.weight"].tolist())
     else:
-        assert metrics["accuracy"]["mean"] > 0.9
+        assert metrics["accuracy"]["mean"] > 0.9 and metrics["auprc"]["mean"] > 0.9
     assert not runs.run_damage(out)
     assert not (out / runs.FOLDS).exists()
 
