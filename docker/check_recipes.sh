@@ -13,7 +13,7 @@
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
 scratch=$(mktemp -d)
-trap 'kill $(jobs -p) 2> /dev/null; wait' EXIT
+trap 'kill $(jobs -p) 2> /dev/null || true; wait' EXIT
 input="$scratch/my input"
 python "$here/cohort.py" "$input"
 

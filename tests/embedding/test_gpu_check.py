@@ -130,6 +130,11 @@ def test_doctor_explains_a_driver_that_is_too_old(monkeypatch):
     assert found.level == "note" and "too old" in found.text and "docs/gpu.md" in found.text
 
 
+def test_doctor_tries_a_bucket_and_leaves_nothing_in_it(bucket):
+    assert doctor._bucket_access(bucket).level == "ok"
+    assert not bucket.exists()
+
+
 @pytest.mark.gpu
 def test_parity_and_training_on_a_real_gpu():
     assert check.main(["--only", "parity", "--only", "training"]) == 0
