@@ -89,7 +89,7 @@ function startViewer(slide) {
 
   function drawOverlay() {
     overlay.canvas.style.opacity = shown.checked ? opacity.value / 100 : 0;
-    const rim = slide.extent * view.zoom > CLOSE_UP ? Math.round(5 * devicePixelRatio) : 0;
+    const rim = slide.extent * view.zoom > CLOSE_UP ? Math.round(8 * devicePixelRatio) : 0;
     for (const at of coloured) {
       const box = tileBox(at);
       if (!box) continue;

@@ -5,7 +5,7 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Self
@@ -153,19 +153,20 @@ class CasePages:
         write_bytes(self._folder / f"{stem}.geojson", map_files.geojson(map_, names, levels))
 
         regions = dict(zip(centres, images["regions"], strict=False))
-        signed = bool(limits[0] < 0)
+        text = partial(number, signed=bool(limits[0] < 0), like=limits[-1])
         return {
             "source": source,
             "single": map_.single,
             "images": images,
-            "limits": [number(limit, signed=signed) for limit in limits[[0, -1]]],
+            "limits": [text(limit) for limit in limits[[0, -1]]],
+            "two_sided": limits[0] < 0,
             "ramp": _css(strengths(np.linspace(limits[0], limits[-1], 41), limits)),
             "sides": [
                 [
                     {
                         "tile": tile,
-                        "value": number(values[tile], signed=signed),
-                        "clear": levels[tile] * sign <= 0,
+                        "value": text(values[tile]),
+                        "faint": levels[tile] * sign <= 0,
                         "picture": regions.get(tile),
                         "corner": tiles.coords[tile].tolist(),
                     }
@@ -218,10 +219,10 @@ def _prototype_rows(prototypes: Prototypes, output: int) -> list[dict[str, Any]]
     ]
     if len(votes) > len(counts):
         rows.append({"number": None, "share": None, "vote": float(votes[len(counts) :].sum())})
-    # Bars are relative to the whole, so that contributions near zero stay short.
-    longest = max(float(np.abs(votes).sum()), 1e-12)
+    longest = max(*(abs(row["vote"]) for row in rows), 1e-12)
     return [
-        row | {"text": number(row["vote"], signed=True), "length": row["vote"] / longest}
+        row
+        | {"text": number(row["vote"], signed=True, like=longest), "length": row["vote"] / longest}
         for row in rows
     ]
 

@@ -32,7 +32,7 @@ class Finding:
     `disagreement` grows with the distance from `label`. Past a limit, the two are `at_odds`.
     """
 
-    target: str
+    title: str
     headline: str
     detail: str
     score: float
@@ -74,6 +74,11 @@ def of_tiles(task: Task, probabilities: Array, mapped: str) -> Finding:
     )
 
 
+def _title(task: Task) -> str:
+    name = task.target.name
+    return "Prediction" if name in (None, "label") else f"Prediction: {name}"
+
+
 def _bars(names: Sequence[str], shares: Array, thresholds: Mapping[str, float]) -> list[Bar]:
     bars = [
         Bar(name, share, thresholds.get(name))
@@ -98,7 +103,7 @@ def _classification(
         thresholds, detail = {scored: 0.5}, f"The threshold for {scored} is 0.5."
     label = int(np.nan_to_num(truth[0]))
     return Finding(
-        target.name or "",
+        _title(task),
         task.classes[called],
         detail,
         float(shares[task.classes.index(scored)]),
@@ -114,7 +119,7 @@ def _regression(task: Task, predictions: Array, truth: Array, mapped: str | None
     target, value = task.target, float(predictions[0])
     error = abs(value - float(truth[0])) / target.scale
     return Finding(
-        target.name or "",
+        _title(task),
         number(value),
         f"In training the mean was {number(target.centre)}, with a standard deviation of "
         f"{number(target.scale)}.",
@@ -133,7 +138,7 @@ def _survival(task: Survival, predictions: Array, truth: Array, mapped: str | No
     deviance = max(2 * (expected - event - event * np.log(expected)), 0) ** 0.5
     times = zip(task.target.survival_at, survival, strict=True)
     return Finding(
-        task.title,
+        _title(task),
         "High risk" if risk > cut else "Low risk",
         f"The risk score is {risk:.2f} and the threshold {cut:.2f}, the median in training. "
         f"Against that median, the hazard ratio is {number(np.exp(min(risk - cut, MAX_RISK)))}.",
@@ -146,11 +151,11 @@ def _survival(task: Survival, predictions: Array, truth: Array, mapped: str | No
     )
 
 
-def number(value: float, *, signed: bool = False) -> str:
-    """Three significant digits, or a whole number."""
-    sign = "+" if signed else ""
-    text = f"{value:{sign},.0f}" if abs(value) >= 100 else f"{value:{sign}.3g}"
-    return text.replace("-", "−", text.startswith("-"))
+def number(value: float, *, signed: bool = False, like: float | None = None) -> str:
+    """With the decimals that give three significant digits to it, or to a number `like` it."""
+    size = abs(value if like is None else like) or 1
+    decimals = int(np.clip(2 - np.floor(np.log10(size)), 0, 8)) if np.isfinite(size) else 0
+    return f"{value:{'+' if signed else ''}z,.{decimals}f}".replace("-", "−")
 
 
 _FINDINGS: dict[str, Callable[[Any, Array, Array, str | None], Finding]] = {

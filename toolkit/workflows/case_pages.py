@@ -61,7 +61,7 @@ def write_slide_pages(
     slides = [entry for entries, _ in samples for entry in entries]
     truths, pictures = labels.of([entry.record for entry in slides]), _pictures(sources)
     origins = {path: Dataset(path) for path in {e.origin for e in slides} if is_dataset(path)}
-    with CasePages(wanted, targets.outputs, _title(model.metadata)) as pages:
+    with CasePages(wanted, targets.outputs, model.metadata.model) as pages:
         for row, (entries, predictions) in zip(table.iter_rows(named=True), samples, strict=True):
             cases = [_case(e.record, row, len(entries), targets.with_covariates) for e in entries]
             if predictions is None:
@@ -183,10 +183,6 @@ def _pictures(sources: Iterable[Path]) -> Pictures:
     return Pictures(found)
 
 
-def _title(metadata: ModelMetadata) -> str:
-    return f"{metadata.model} model" + (f" of {metadata.target}" if metadata.target else "")
-
-
 @dataclass(frozen=True)
 class TileScores:
     """Slides that MoVL has classified: their features, and a table of each one's tiles."""
@@ -199,7 +195,7 @@ class TileScores:
 def write_movl_pages(
     wanted: HeatMaps, metadata: ModelMetadata, parts: Iterable[TileScores]
 ) -> None:
-    with CasePages(wanted, metadata.classes, _title(metadata)) as pages:
+    with CasePages(wanted, metadata.classes, metadata.model) as pages:
         for part in parts:
             pictures = _pictures([*part.sources, part.features.path])
             for record, table in zip(part.features.records.values(), part.tables, strict=True):

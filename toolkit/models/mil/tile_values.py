@@ -18,6 +18,8 @@ CLEAR_OF_CLASSES, CLEAR_OF_NUMBERS = (0.05, 0.95), (0.25, 0.75)
 FULL_COLOUR = 0.99
 #: The way from clear to full colour is at least this share of the clear range.
 LEAST_RAMP = 0.4
+#: Of classes it is also at least this, so that a model that has learnt little stays pale.
+LEAST_LOGITS = 1.0
 #: For a model without a scale. Of two classes, 1.5 is a probability of 0.95.
 FIXED_SCALE = (-10.0, -5.0, 1.5, 5.0)
 
@@ -90,11 +92,11 @@ def _sample(model: SlideModel, slide: Tensors, rng: np.random.Generator) -> Arra
 
 def _limits(task: Task, output: int, values: Array, targets: Array) -> list[float]:
     """`values` is slides × tiles. Zero is always clear, so a colour never has the wrong sign."""
-    usual, own, clear = values, values, CLEAR_OF_NUMBERS
+    usual, own, clear, least = values, values, CLEAR_OF_NUMBERS, 1e-6
     if task.target.classes:
         inside = targets[:, 0] == output
-        outside, clear = known(targets) & ~inside, CLEAR_OF_CLASSES
+        outside, clear, least = known(targets) & ~inside, CLEAR_OF_CLASSES, LEAST_LOGITS
         usual, own = (values[rows] if rows.any() else values for rows in (outside, inside))
     low, high = np.quantile(usual, clear).clip((-np.inf, 0), (0, np.inf))
-    ramp = max(np.quantile(own, FULL_COLOUR) - high, LEAST_RAMP * (high - low), 1e-6)
+    ramp = max(np.quantile(own, FULL_COLOUR) - high, LEAST_RAMP * (high - low), least)
     return [low - ramp, low, high, high + ramp]
