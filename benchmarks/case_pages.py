@@ -5,7 +5,7 @@ python -m benchmarks.case_pages lesions|prepare|speed
 `lesions` composes bags as `small_lesions` does, from every third PatchCamelyon patch: 200 from the
 training split to learn from, and 60 from the test split to map. A lesion's tiles lie together.
 `prepare` makes a slide of 12,000 tiles from repeated real tissue, with synthetic features, and
-`speed` writes and opens its page.
+`speed` writes and opens its page with the run that `lesions` leaves.
 """
 
 import json
@@ -27,9 +27,12 @@ from benchmarks.small_lesions import BAG, PATCH_PIXELS, compose
 from formats.dataset import Dataset
 from formats.run import read_model
 from tests.browser import chromium
+from toolkit.cohort.collection import entries_of
+from toolkit.models.mil.guide import Guide
 from toolkit.models.mil.slide_model import SlideModel
 from toolkit.prototypes.kmeans import make_bag
 from toolkit.report.attributions import region_of, top_regions
+from toolkit.report.heatmaps import HeatMaps
 from toolkit.report.maps import Placement
 from toolkit.tables.options import LabelOptions
 from toolkit.workflows import case_pages
@@ -69,12 +72,13 @@ def imported(folder: Path, slides: dict[str, np.ndarray], coords: np.ndarray) ->
 
 
 def composed(split: str, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    found, slides = patches(), {}
-    for number, bag in enumerate(
-        compose(found[f"{split}_normal"], found[f"{split}_tumour"], count, rng)
-    ):
+    normal, tumour = (patches()[f"{split}_{kind}"] for kind in ("normal", "tumour"))
+    table, slides = np.concatenate([normal, tumour]), {}
+    for number, rows in enumerate(compose(normal, tumour, count, rng)):
         places = np.linalg.norm(COORDS - COORDS[rng.integers(BAG)], axis=1).argsort().argsort()
-        slides[f"{split}{number:03}"] = bag[np.argsort(-bag[:, -1], kind="stable")][places]
+        slides[f"{split}{number:03}"] = table[
+            rows[np.argsort(rows < len(normal), kind="stable")][places]
+        ]
     return slides
 
 
@@ -117,8 +121,6 @@ def lesions() -> None:
 
 def removal(run: Path, features: np.ndarray, values: np.ndarray, rng) -> list[float]:
     """How far the log odds fall without the top three regions, and without three at random."""
-    from toolkit.models.mil.guide import Guide
-
     file = read_model(run)
     model, clustering = SlideModel.load(file), file.metadata.recipe.clustering
     guide = Guide(file.as_guide()) if clustering.guide else None
@@ -137,7 +139,6 @@ def removal(run: Path, features: np.ndarray, values: np.ndarray, rng) -> list[fl
 
 
 def prepare() -> None:
-    """Needs the run that `lesions` leaves."""
     slide = slide_with(12_000, 0.2527)
     side = int(slide.name.split("-")[1])
     grid = 443 * np.argwhere(np.ones((side // 443,) * 2))
@@ -152,9 +153,6 @@ def prepare() -> None:
 
 def speed() -> None:
     """Times what --heatmaps adds to `predict`, with the start of its worker processes."""
-    from toolkit.cohort.collection import entries_of
-    from toolkit.report.heatmaps import HeatMaps
-
     run, bags, slide = FOLDER / "protomixer", FOLDER / "large/bags", slide_with(12_000, 0.2527)
     model, entries = SlideModel.load(read_model(run)), entries_of(Dataset(bags)).entries
     table = toolkit.load_model(run).predict(bags)

@@ -1,13 +1,11 @@
-import os
+import base64
 import re
-import shutil
-import subprocess
 from html import unescape
+from xml.etree import ElementTree
 
 import numpy as np
 import polars as pl
 import pytest
-from PIL import Image
 
 import toolkit
 from tests.support import bag_dataset, random_features, slide
@@ -16,19 +14,14 @@ MARKUP = "<img src=x onerror=alert(1)>"
 CLASSES = ("=1+1", "<b>bold & brave")
 
 
-def opened(page):
+def opened(browser, page):
     """The page as headless Chromium builds it, and the number of colours in its screenshot."""
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
-    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
-    command = [chromium, "--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)]
-    command += [f"--user-data-dir={page}.profile", f"--screenshot={page}.png", "--dump-dom"]
-    command += ["--window-size=1400,1200", *["--no-sandbox"] * (os.geteuid() == 0), page.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    return dom, len(Image.open(f"{page}.png").getcolors(1 << 24))
+    browser.open(page, (1400, 1200))
+    colours = np.unique(browser.screenshot() @ [1 << 16, 1 << 8, 1])
+    return browser.run("document.documentElement.outerHTML"), len(colours)
 
 
-def test_a_tile_report_puts_failures_and_outliers_first(tmp_path):
+def test_a_tile_report_puts_failures_and_outliers_first(browser, tmp_path):
     for name in "abc":
         slide(tmp_path / "in" / f"{name}.tif")
     slide(tmp_path / "in" / "small.tif", side=448)
@@ -38,7 +31,7 @@ def test_a_tile_report_puts_failures_and_outliers_first(tmp_path):
     text = page.read_text()
     assert text.index("pictures of tissue") < text.index("<h1>")
     assert not re.search(r'(src|href)="(?!data:)|<script', text)
-    dom, colours = opened(page)
+    dom, colours = opened(browser, page)
     assert [unescape(t) for t in re.findall("<b>(.*?)</b>", dom)] == [
         MARKUP,
         "small",
@@ -64,7 +57,7 @@ def test_a_bag_report_shows_tiles_where_they_are_at_hand(tmp_path, source):
     assert page.read_text().count('alt="a"') == 1
 
 
-def test_runs_side_by_side_keep_labels_as_text(tmp_path):
+def test_runs_side_by_side_keep_labels_as_text(browser, tmp_path):
     names = [f"@{i}" for i in range(24)]
     bags = bag_dataset(tmp_path, {n: random_features(i) + i % 2 / 2 for i, n in enumerate(names)})
     table = {"slide_id": names, "case_id": names, "label": CLASSES * 12, "site": list("nnss" * 6)}
@@ -77,7 +70,7 @@ def test_runs_side_by_side_keep_labels_as_text(tmp_path):
             sources, runs[-1], settings=settings, protocol=toolkit.Protocol(folds=2)
         )
     toolkit.write_report(runs, page := tmp_path / "report.html")
-    dom, _ = opened(page)
+    dom, _ = opened(browser, page)
     cells = [unescape(cell) for cell in re.findall("<td[^>]*>(.*?)</td>", dom)]
     assert {*CLASSES, f"{metrics['auroc']['mean']:.3f}"} <= set(cells)
     assert set(names) & set(cells)
@@ -85,6 +78,11 @@ def test_runs_side_by_side_keep_labels_as_text(tmp_path):
     assert dom.count("<figcaption>ROC: ") == 1
     for part in ("Side by side", "ROC", "Confusion", "Calibration", "Learning curve", "Sites"):
         assert part in dom
+    files = re.findall(r'<a download="([^"]+)" href="data:image/svg\+xml;base64,([^"]+)"', dom)
+    assert len(files) == dom.count('<figure class="chart"')
+    name, svg = unescape(files[0][0]), ElementTree.fromstring(base64.b64decode(files[0][1]))
+    texts = {text.text for text in svg.iter("{http://www.w3.org/2000/svg}text")}
+    assert {name.removesuffix(".svg"), "linear", "protomixer", "true positive rate"} <= texts
 
     toolkit.write_report([bags], page, labels=labels)
     paths = re.findall(r'<path d="([^"]+)" fill="#', page.read_text())
