@@ -62,12 +62,14 @@ def patches_of(tiles: Placement) -> list[View]:
     downsample = 1
     while downsample < overview_of(tiles).downsample:
         side = PATCH_SIDE * downsample
-        cells = np.argwhere(np.ones(-(-tiles.size[::-1] // side), bool))
-        if len(cells) > MOST_PATCHES:
-            rows, columns = (reach // side).T[::-1]
-            cells = np.transpose(np.divmod(np.unique(rows << 32 | columns), 1 << 32))
+        grid = -(-tiles.size // side)
+        if grid.prod() <= MOST_PATCHES:  # then tissue that was not tiled is sharp too
+            cells = np.argwhere(np.ones(grid, bool))
+        else:  # np.unique is far faster on numbers than on rows
+            numbers = np.unique(reach // side @ [1, grid[0]])
+            cells = np.column_stack([numbers % grid[0], numbers // grid[0]])
         if len(cells) <= MOST_PATCHES:
-            starts = cells[:, ::-1] * side
+            starts = cells * side
             boxes = np.c_[starts + tiles.origin, np.minimum(side, tiles.size - starts)]
             return [View(Box(*box), downsample) for box in boxes.tolist() if min(box[2:]) > 0]
         downsample = math.ceil(downsample * 1.2)
