@@ -76,9 +76,8 @@ def composed(split: str, count: int, rng: np.random.Generator) -> dict[str, np.n
     table, slides = np.concatenate([normal, tumour]), {}
     for number, rows in enumerate(compose(normal, tumour, count, rng)):
         places = np.linalg.norm(COORDS - COORDS[rng.integers(BAG)], axis=1).argsort().argsort()
-        slides[f"{split}{number:03}"] = table[
-            rows[np.argsort(rows < len(normal), kind="stable")][places]
-        ]
+        lesion_first = rows[np.argsort(rows < len(normal), kind="stable")]
+        slides[f"{split}{number:03}"] = table[lesion_first[places]]
     return slides
 
 
