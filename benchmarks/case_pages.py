@@ -18,7 +18,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 import polars as pl
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import toolkit
 from benchmarks.common import SCRATCH, data_folder, fresh
@@ -88,6 +91,7 @@ def lesions() -> None:
         imported(FOLDER / split, {name: bag[:, :-1] for name, bag in bags.items()}, COORDS)
         for split, bags in (("train", learnt), ("test", mapped))
     )
+    print(f"With the labels of tiles: {supervised(mapped):.3f}")
     every = learnt | mapped
     labels = [("normal", "tumour")[int(bag[:, -1].max())] for bag in every.values()]
     table = pl.DataFrame({"slide_id": list(every), "case_id": list(every), "label": labels})
@@ -116,6 +120,15 @@ def lesions() -> None:
             f"{top.mean():.2f} | {random.mean():.2f} | {(top > random).sum()} of {len(top)} |",
             flush=True,
         )
+
+
+def supervised(mapped: dict[str, np.ndarray]) -> float:
+    """For comparison: the AUROC of logistic regression that was given each patch's label."""
+    rows = np.concatenate([own for name, own in patches().items() if name.startswith("train")])
+    probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.01, max_iter=300))
+    probe.fit(rows[:, :-1], rows[:, -1])
+    positive = [bag for bag in mapped.values() if bag[:, -1].any()]
+    return np.mean([roc_auc_score(b[:, -1], probe.decision_function(b[:, :-1])) for b in positive])
 
 
 def removal(run: Path, features: np.ndarray, values: np.ndarray, rng) -> list[float]:

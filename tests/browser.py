@@ -120,7 +120,7 @@ def chromium():
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
         command = [*shell, shutil.which("chromium"), *flags, f"--user-data-dir={profile}"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-        with subprocess.Popen(command, **pipes, start_new_session=True) as process:
+        with subprocess.Popen(command, **pipes, process_group=0) as process:
             try:
                 yield Browser(process)
             finally:

@@ -86,7 +86,7 @@ def test_labels_are_renamed_and_change_no_prediction(bags, model, tmp_path, capl
     assert "Label: low (disagrees)" in text_of(tmp_path / "s30.html")
     assert "Label:" not in text_of(tmp_path / "s31.html")
     assert "unheard of" in caplog.text
-    with pytest.raises(toolkit.Refused, match="--heatmaps"):
+    with pytest.raises(toolkit.Refused, match="heatmaps=DIR"):
         model.predict(bags, labels=swapped, **options)
 
 

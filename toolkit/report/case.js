@@ -219,6 +219,7 @@ function startViewer(slide) {
       return { image, box, detail: image.naturalWidth / box[2] };
     });
     pictures = [pictures[0], ...pictures.slice(1).sort((a, b) => a.detail - b.detail)];
+    viewer.style.setProperty("--header", `${document.querySelector("header").offsetHeight}px`);
     new ResizeObserver(() => (moved ? redraw() : fit())).observe(viewer);
     viewer.focus({ preventScroll: true });
   };

@@ -138,7 +138,7 @@ def _survival(task: Survival, predictions: Array, truth: Array, mapped: str | No
     deviance = max(2 * (expected - event - event * np.log(expected)), 0) ** 0.5
     times = zip(task.target.survival_at, survival, strict=True)
     return Finding(
-        _title(task),
+        "Prediction",
         "High risk" if risk > cut else "Low risk",
         f"The risk score is {risk:.2f} and the threshold {cut:.2f}, the median in training. "
         f"Against that median, the hazard ratio is {number(np.exp(min(risk - cut, MAX_RISK)))}.",
