@@ -130,16 +130,21 @@ def unfamiliar() -> None:
 
 
 def shuffled() -> None:
-    table = outcomes("bladder")
-    labels = table.with_columns(pl.col("case_id").shuffle(seed=0))
+    """One shuffle can be lucky, so this shows the mean and spread of several short trainings."""
+    row("Metric", "Mean", "Standard deviation")
+    tables = [outcomes("bladder").with_columns(pl.col("case_id").shuffle(seed=s)) for s in range(8)]
     for metric, options in {
         "auroc": {"label_column": "sex"},
         "pearson": {"task": "regression", "label_column": "purity"},
         "c_index": FOLLOW_UP,
     }.items():
-        row(
-            metric, with_interval(train("bladder", f"shuffled-{metric}", labels, **options)[metric])
-        )
+        found = [
+            train("bladder", f"shuffled-{metric}-{n}", table, epochs=3, members=2, **options)[
+                metric
+            ]["mean"]
+            for n, table in enumerate(tables)
+        ]
+        row(metric, np.mean(found), np.std(found, ddof=1))
 
 
 def sweep() -> None:

@@ -178,10 +178,10 @@ def plan_study(
     splits = plan_splits(samples.cohort, strata, classes, protocol, given=given)
     _check_splits(samples, targets, splits, each_is_scored=protocol.split_by != "site")
     if test:
-        train, held = splits[0].train, splits[0].test
-        ids = [samples.cohort.ids[at] for at in held]
+        learnt, scored = splits[0].train, splits[0].test
+        ids = [samples.cohort.ids[at] for at in scored]
         check_units(
-            standardised(covariates, samples.covariates[train]), samples.covariates[held], ids
+            standardised(covariates, samples.covariates[learnt]), samples.covariates[scored], ids
         )
     study = SlideStudy(samples, recipe, targets, covariates, splits, evaluation)
     study.check_encoder_is_blind()
