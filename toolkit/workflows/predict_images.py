@@ -40,6 +40,8 @@ def predict_images(
     """Takes images, MedMNIST files, slides, tiles or the run's own features."""
     new.scratch.mkdir(parents=True, exist_ok=True)
     found = sort_inputs(new.inputs, new.reading, new.scratch)
+    if not isinstance(new.encoder, str | None):
+        raise Refused("A MoVL model's backbone is named, and no module. Give its name or folder.")
     adapted = load_adapted(file, run, new.encoder)
     tables = [_classify_images(adapted, images, new.device) for images in found.images]
     sources = [[path] for path in found.datasets] + ([found.slides] if found.slides else [])
