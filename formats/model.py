@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -14,13 +14,11 @@ from formats import tensors
 from formats.errors import Refused
 from formats.files import parse_json, write_bytes
 from formats.recipe import Recipe
+from formats.records import Level
 from formats.tensors import Tensors
 from formats.version import tag
 
 _GUIDE, _SITE = "guide.", "site."
-
-
-Level = Literal["slide", "patient"]
 
 
 class Target(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -12,6 +12,7 @@ from formats.recipe import Recipe
 from formats.version import tag
 
 Kind = Literal["tiles", "features", "bags"]
+Level = Literal["slide", "patient"]
 Status = Literal["ok", "empty", "failed"]
 Details = dict[str, str | int | float]
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]

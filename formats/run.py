@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 from formats import envelope
 from formats.errors import Refused
 from formats.files import parse_json, sha256
-from formats.model import Level, ModelFile, Target
-from formats.records import Checksum, Count
+from formats.model import ModelFile, Target
+from formats.records import Checksum, Count, Level
 from formats.version import NewerFormat, tag
 
 RUN = "run.json"

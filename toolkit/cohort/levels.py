@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from formats.errors import Refused, listed
-from formats.model import Level
+from formats.records import Level
 from formats.tensors import Array
 from toolkit.cohort.cohort import Cohort
 from toolkit.cohort.folds import Indices

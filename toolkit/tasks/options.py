@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from formats.errors import Refused
-from formats.model import Level
+from formats.records import Level
 
 TaskName = Literal["classification", "regression", "survival"]
 

@@ -10,7 +10,8 @@ import numpy as np
 import polars as pl
 
 from formats.errors import Refused
-from formats.model import Level, Target
+from formats.model import Target
+from formats.records import Level
 from formats.run import PREDICTIONS, is_evaluation, read_metrics, run_damage
 from formats.tensors import Array
 from toolkit.cohort.folds import Indices, codes

@@ -9,7 +9,8 @@ from typing import Self
 import numpy as np
 
 from formats.errors import Refused
-from formats.model import Covariate, Level
+from formats.model import Covariate
+from formats.records import Level
 from formats.tensors import Array
 from toolkit.cohort.cohort import Cohort
 from toolkit.cohort.collection import SlideEntry

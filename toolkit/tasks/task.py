@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from msgspec import structs
 
-from formats.model import Level, Target
+from formats.model import Target
+from formats.records import Level
 from formats.tensors import Array
 from toolkit.cohort.folds import Indices
 from toolkit.tasks.metrics import Scorer

@@ -13,8 +13,9 @@ import polars as pl
 from formats.errors import Refused, listed
 from formats.files import write_json
 from formats.locks import sole_owner
-from formats.model import Level, ModelFile
+from formats.model import ModelFile
 from formats.recipe import ENCODER_SAW
+from formats.records import Level
 from formats.run import FROZEN_MODEL, METRICS, PREDICTIONS, is_evaluation, read_metrics, read_model
 from formats.version import tag
 from toolkit.cohort.agreement import check_one_endpoint

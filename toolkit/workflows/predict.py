@@ -15,8 +15,9 @@ from msgspec import structs
 from formats.dataset import Dataset, is_dataset
 from formats.errors import Refused, listed, require_exists
 from formats.locks import sole_owner
-from formats.model import Level, ModelFile
+from formats.model import ModelFile
 from formats.paths import local_folder
+from formats.records import Level
 from formats.run import read_model
 from toolkit.models.movl.settings import MOVL
 from toolkit.paths import Paths, StrPath, as_path, as_paths

@@ -9,9 +9,9 @@ import polars as pl
 from msgspec import structs
 
 from formats.errors import Refused, SlideError, listed
-from formats.model import Level, ModelFile
+from formats.model import ModelFile
 from formats.recipe import ENCODER_SAW
-from formats.records import VALUE
+from formats.records import VALUE, Level
 from formats.tensors import Array, Tensors
 from toolkit.batch.devices import choose_device, torch_flags, torch_threads
 from toolkit.cohort.collection import Collection, SlideEntry

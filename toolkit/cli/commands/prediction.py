@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from formats.model import Level
+from formats.records import Level
 from toolkit.cli import options as o
 from toolkit.cli import output
 from toolkit.cli.command import Command
