@@ -116,6 +116,16 @@ def test_what_would_load_wrongly_is_refused(tmp_path, change, cause):
         load_encoder(str(tmp_path))
 
 
+@pytest.mark.parametrize("content", [None, b"", b"version https://git-lfs.github.com/spec/v1"])
+def test_a_missing_or_unfinished_shard_is_refused(tmp_path, content):
+    saved(tmp_path, "dinov2")
+    (shard := next(tmp_path.glob("*.safetensors"))).unlink()
+    if content is not None:
+        shard.write_bytes(content)
+    with pytest.raises(Refused, match="cannot be loaded"):
+        load_encoder(str(tmp_path))
+
+
 def test_a_mirrors_plain_404_means_that_the_file_is_missing(tmp_path, monkeypatch):
     class NotFound(Exception):
         response = type("Response", (), {"status_code": 404})

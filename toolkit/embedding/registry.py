@@ -20,6 +20,10 @@ from toolkit.embedding.presets import ALIASES, BY_REPOSITORY, PRESETS, Preset
 log = logging.getLogger(__name__)
 
 LOCAL = "local"  # what a folder's encoder is called in a dataset: paths must not travel
+_DAMAGE = (
+    *(RuntimeError, ValueError, KeyError, TypeError, OSError, EOFError),
+    *(SafetensorError, pickle.UnpicklingError),
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ def load_encoder(name: str) -> Encoder:
     """
     try:
         return _load(name).with_remembered_hash()
-    except (RuntimeError, ValueError, KeyError, SafetensorError, pickle.UnpicklingError) as error:
+    except _DAMAGE as error:
         raise Refused(
             f"The encoder {name} cannot be loaded ({error!s:.300}). Check its name, and that "
             "its weights are whole and belong to its configuration."

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from formats.dataset import Dataset, is_dataset
@@ -124,6 +125,8 @@ def resolve_encoder(given: "StrPath | nn.Module | Encoder") -> "str | Encoder":
 
         return given if isinstance(given, Encoder) else as_encoder(given)
     name = str(given)
+    if isinstance(given, Path) and given.is_dir() and given.name == name:
+        name = f"./{name}"  # a folder, even if an encoder has its name
     for run, backbone in ((name, ""), name.partition("@")[::2]):
         if is_run(as_path(run)):
             from toolkit.models.movl.adapted import load_adapted
