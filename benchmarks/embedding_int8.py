@@ -1,7 +1,7 @@
 """What int8 costs in accuracy, with real weights and on stains that it was not tuned on.
 
 python -m benchmarks.embedding_int8 errors ENCODER...   against fp32, on tiles outside the sample
-python -m benchmarks.embedding_int8 probe ENCODER [N]   PatchCamelyon, with N patches a folder
+python -m benchmarks.embedding_int8 probe ENCODER       a linear probe on PatchCamelyon
 python -m benchmarks.embedding_int8 lesions [SEED...]   the small-lesion benchmark
 """
 
@@ -20,7 +20,7 @@ from formats.dataset import Dataset
 from toolkit.embedding.engine import Engine
 from toolkit.embedding.registry import load_encoder
 
-HELD_OUT = 32
+HELD_OUT, PATCHES, BAGS = 32, 1000, 150  # PATCHES of each class in each split
 # These slides are small, so their tiles overlap. Tuning used the two SVS files.
 SLIDES = {
     "Ki67": ("OS-2-ndpi.ome.tif", {"mpp": 0.25, "overlap": 56}),
@@ -62,10 +62,9 @@ def errors(*names):
                     print(f"{name}, {stain}, {route.precision}: {found} {route.errors}", flush=True)
 
 
-def probe(name, count=None):
+def probe(name):
     """Each split is one slide, whose sample holds no tumour."""
-    count = count and int(count)
-    features = {p: small_lesions.patch_features(name, p, count) for p in ("auto", "int8")}
+    features = {p: small_lesions.patch_features(name, p, PATCHES) for p in ("auto", "int8")}
 
     def split(precision, part):
         normal, tumour = (features[precision][f"{part}_{kind}"] for kind in ("normal", "tumour"))
@@ -83,17 +82,22 @@ def probe(name, count=None):
 
 def lesions(*seeds):
     """One guided model, trained on `auto`, scores the same test bags in both precisions."""
-    patches = {p: small_lesions.patch_features(precision=p) for p in ("auto", "int8")}
+    patches = {
+        p: small_lesions.patch_features(precision=p, count=PATCHES) for p in ("auto", "int8")
+    }
     tests = {p: np.concatenate([f["test_normal"], f["test_tumour"]]) for p, f in patches.items()}
     for seed in map(int, seeds or [1]):
-        run, rng = small_lesions.trained("guided", seed), np.random.default_rng([seed, 1])
+        run, rng = (
+            small_lesions.trained("guided", seed, patches_each=PATCHES),
+            np.random.default_rng([seed, 1]),
+        )
         bags = small_lesions.compose(
-            *(patches["auto"][f"test_{k}"] for k in ("normal", "tumour")), 300, rng
+            *(patches["auto"][f"test_{k}"] for k in ("normal", "tumour")), BAGS, rng
         )
         for precision, rows in tests.items():
             chances = small_lesions.tumour_chances(run, (rows[bag] for bag in bags))
             print(
-                f"seed {seed}, {precision}: AUROC {roc_auc_score(np.arange(300) % 2, chances):.4f}"
+                f"seed {seed}, {precision}: AUROC {roc_auc_score(np.arange(BAGS) % 2, chances):.4f}"
             )
 
 

@@ -16,7 +16,7 @@ from formats.recipe import Clustering
 from toolkit.prototypes.kmeans import make_bag
 from toolkit.tiling.grid import spread_sample
 
-SIDE, REGIONS, SLIDES = 110, 40, 40
+SIDE, REGIONS, SLIDES, PATCHES = 110, 40, 20, 1000
 SIZES = (128, 256, 512, 1024, 2048, 4096)
 LESIONS = (0, 0.002, 0.02, 0.3)  # shares of the slide
 CELLS = np.argwhere(np.ones((SIDE, SIDE)))
@@ -53,11 +53,14 @@ def prototype_error(sample, whole):
 
 
 def main():
-    patches, rng = small_lesions.patch_features(), np.random.default_rng(0)
+    patches, rng = small_lesions.patch_features(count=PATCHES), np.random.default_rng(0)
     normal, tumour = patches["test_normal"], patches["test_tumour"]
     table, clusters = np.concatenate([normal, tumour]), small_lesions.clusters_of(normal)
     slides = [draw_slide(clusters, tumour, s, rng) for s in LESIONS for _ in range(SLIDES)]
-    run, labels = small_lesions.trained("guided", 1), np.repeat([0, 1], SLIDES)
+    run, labels = (
+        small_lesions.trained("guided", 1, patches_each=PATCHES),
+        np.repeat([0, 1], SLIDES),
+    )
     print(f"tiles | mean (if drawn at random) | prototypes | lesions of {LESIONS[1:]}: hit, AUROC")
     for size in SIZES:
         samples = [sampled(rows, size, seed) for seed, rows in enumerate(slides)]
@@ -67,7 +70,7 @@ def main():
                 mean_error(table[rng.choice(rows, size, replace=False)], whole),
                 prototype_error(table[sample], whole),
             )
-            for sample, rows in list(zip(samples, slides, strict=True))[:: SLIDES // 4]
+            for sample, rows in list(zip(samples, slides, strict=True))[:: SLIDES // 2]
         ]
         hits = np.reshape([(s >= len(normal)).any() for s in samples], (-1, SLIDES)).mean(1)
         chances = small_lesions.tumour_chances(run, (table[s] for s in samples)).reshape(-1, SLIDES)

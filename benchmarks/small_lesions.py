@@ -92,8 +92,8 @@ def import_bags(bags: Iterable[tuple[str, Array]], folder: Path) -> Path:
     return folder / "features"
 
 
-def write_cohort(folder: Path, seed: int, *, develop: bool) -> None:
-    patches, rng = patch_features(), np.random.default_rng(seed)
+def write_cohort(folder: Path, seed: int, *, develop: bool, patches_each: int | None) -> None:
+    patches, rng = patch_features(count=patches_each), np.random.default_rng(seed)
     if develop:
         for kind in ("normal", "tumour"):
             mixed = rng.permutation(patches[f"train_{kind}"])
@@ -112,10 +112,12 @@ def write_cohort(folder: Path, seed: int, *, develop: bool) -> None:
     pl.DataFrame(rows, columns, orient="row").write_csv(folder / "labels.csv")
 
 
-def trained(name: str, seed: int, *, develop: bool = False) -> Path:
-    folder = FOLDER / f"{'develop' if develop else 'test'}-{seed}"
+def trained(
+    name: str, seed: int, *, develop: bool = False, patches_each: int | None = None
+) -> Path:
+    folder = FOLDER / f"{'develop' if develop else 'test'}-{seed}-{patches_each or 'all'}"
     if not (folder / "labels.csv").exists():
-        write_cohort(folder, seed, develop=develop)
+        write_cohort(folder, seed, develop=develop, patches_each=patches_each)
     model, *options = MODELS[name]
     options += ["--labels", str(folder / "labels.csv"), "--split-column", "split"]
     toolkit("train", model, folder / "features", "--out", folder / name, "--seed", seed, *options)
