@@ -54,20 +54,21 @@ def lazyslide_settings():
         print(f"batch {batch}, {workers} workers: {loop['tiles'] / loop['seconds']:.1f} tiles/s")
 
 
-def lazyslide():
-    """With the best of its settings above."""
-    run, loop = peer(slide := slide_with(2_050, **UNSEEN), batch_size=1, num_workers=0)
-    theirs = show("LazySlide", run, loop["tiles"])
-    print(f"  {loop['tiles'] / loop['seconds']:.1f} tiles/s in its loop")
-    for precision in ("auto", "int8"):
-        ours = show(precision, *embed(slide, "--precision", precision))
-        print(f"  {ours / theirs:.1f}× LazySlide, in {precisions_used()}")
+def resnet(precision="auto"):
+    """LazySlide has the best of its settings above. Its loop's time is scaled from a tenth."""
+    run, loop = peer(slide_with(500, **UNSEEN), batch_size=1, num_workers=0)
+    show("LazySlide", run, loop["tiles"])
+    evict(slide := slide_with(5_000, **UNSEEN))
+    ours, tiles = embed(slide, "--precision", precision)
+    show(
+        f"toolkit in {precisions_used()}, {ours.cpu_seconds / ours.seconds:.2f} cores", ours, tiles
+    )
+    scaled = run.seconds + loop["seconds"] * (tiles / loop["tiles"] - 1)
+    print(f"  {scaled / ours.seconds:.1f}× LazySlide's {tiles / scaled:.1f} tiles/s")
 
 
-def large():
-    for precision in ("auto", "int8"):
-        evict(slide := slide_with(10_000, **UNSEEN))
-        show(f"cold cache, {precision}", *embed(slide, "--precision", precision))
+def resnet_int8():
+    resnet("int8")
 
 
 def some_tiles(count):
@@ -194,7 +195,7 @@ def predict():
 
 
 PARTS = (
-    *(lazyslide_settings, lazyslide, large, vit_b, vit_l, vit_g, start),
+    *(lazyslide_settings, resnet, resnet_int8, vit_b, vit_l, vit_g, start),
     *(slide_to_bag, sample, readers, predict),
 )
 

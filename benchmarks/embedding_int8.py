@@ -14,13 +14,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import toolkit
-from benchmarks import small_lesions
+from benchmarks import embedding_mil, small_lesions
 from benchmarks.common import data_folder, fresh
 from formats.dataset import Dataset
 from toolkit.embedding.engine import Engine
 from toolkit.embedding.registry import load_encoder
 
-HELD_OUT, PATCHES, BAGS = 32, 1000, 150  # PATCHES of each class in each split
+HELD_OUT, PATCHES, BAGS = 32, 1000, 300  # PATCHES of each class in each split
 # These slides are small, so their tiles overlap. Tuning used the two SVS files.
 SLIDES = {
     "Ki67": ("OS-2-ndpi.ome.tif", {"mpp": 0.25, "overlap": 56}),
@@ -81,24 +81,19 @@ def probe(name):
 
 
 def lesions(*seeds):
-    """One guided model, trained on `auto`, scores the same test bags in both precisions."""
+    """A model of each precision scores the same test bags in both."""
     patches = {
         p: small_lesions.patch_features(precision=p, count=PATCHES) for p in ("auto", "int8")
     }
-    tests = {p: np.concatenate([f["test_normal"], f["test_tumour"]]) for p, f in patches.items()}
-    for seed in map(int, seeds or [1]):
-        run, rng = (
-            small_lesions.trained("guided", seed, patches_each=PATCHES),
-            np.random.default_rng([seed, 1]),
-        )
-        bags = small_lesions.compose(
-            *(patches["auto"][f"test_{k}"] for k in ("normal", "tumour")), BAGS, rng
-        )
-        for precision, rows in tests.items():
-            chances = small_lesions.tumour_chances(run, (rows[bag] for bag in bags))
-            print(
-                f"seed {seed}, {precision}: AUROC {roc_auc_score(np.arange(BAGS) % 2, chances):.4f}"
-            )
+    normal, tumour = (patches["auto"][f"test_{kind}"] for kind in ("normal", "tumour"))
+    for seed in map(int, seeds or [1, 2, 3]):
+        bags = small_lesions.compose(normal, tumour, BAGS, np.random.default_rng([seed, 1]))
+        for trained in patches:
+            score = embedding_mil.train(patches[trained], seed)
+            for tested in patches:
+                scores = score(embedding_mil.table_of(patches[tested], "test"), bags)
+                auroc = roc_auc_score(np.arange(BAGS) % 2, scores)
+                print(f"seed {seed}, trained on {trained}, tested on {tested}: AUROC {auroc:.4f}")
 
 
 if __name__ == "__main__":

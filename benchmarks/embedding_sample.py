@@ -3,21 +3,21 @@
 python -m benchmarks.embedding_sample
 
 A slide is a square grid of 40 regions, each filled from one of 20 clusters of normal test patches.
-A lesion is a disc of draws from the 100 neighbours of one tumour patch. The classifier is the
-small-lesion benchmark's guided ProtoMixer, which learnt from the training patches.
+A lesion is a disc of draws from the 100 neighbours of one tumour patch. The classifier is an
+attention MIL that learnt from the small-lesion benchmark's training bags.
 """
 
 import faiss
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from benchmarks import small_lesions
+from benchmarks import embedding_mil, small_lesions
 from formats.recipe import Clustering
 from toolkit.prototypes.kmeans import make_bag
 from toolkit.tiling.grid import spread_sample
 
-SIDE, REGIONS, SLIDES, PATCHES = 110, 40, 20, 1000
-SIZES = (128, 256, 512, 1024, 2048, 4096)
+SIDE, REGIONS, SLIDES, PATCHES = 110, 40, 60, 1000
+SIZES = (128, 256, 512, 1024, 2048, 4096, SIDE**2)
 LESIONS = (0, 0.002, 0.02, 0.3)  # shares of the slide
 CELLS = np.argwhere(np.ones((SIDE, SIDE)))
 
@@ -57,10 +57,7 @@ def main():
     normal, tumour = patches["test_normal"], patches["test_tumour"]
     table, clusters = np.concatenate([normal, tumour]), small_lesions.clusters_of(normal)
     slides = [draw_slide(clusters, tumour, s, rng) for s in LESIONS for _ in range(SLIDES)]
-    run, labels = (
-        small_lesions.trained("guided", 1, patches_each=PATCHES),
-        np.repeat([0, 1], SLIDES),
-    )
+    score, labels = embedding_mil.train(patches, 1), np.repeat([0, 1], SLIDES)
     print(f"tiles | mean (if drawn at random) | prototypes | lesions of {LESIONS[1:]}: hit, AUROC")
     for size in SIZES:
         samples = [sampled(rows, size, seed) for seed, rows in enumerate(slides)]
@@ -73,7 +70,7 @@ def main():
             for sample, rows in list(zip(samples, slides, strict=True))[:: SLIDES // 2]
         ]
         hits = np.reshape([(s >= len(normal)).any() for s in samples], (-1, SLIDES)).mean(1)
-        chances = small_lesions.tumour_chances(run, (table[s] for s in samples)).reshape(-1, SLIDES)
+        chances = score(table, samples).reshape(-1, SLIDES)
         aurocs = [roc_auc_score(labels, np.r_[chances[0], own]) for own in chances]
         lesions = " | ".join(
             f"{hit:.0%}, {a:.2f}" for hit, a in zip(hits[1:], aurocs[1:], strict=True)

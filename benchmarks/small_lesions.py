@@ -19,10 +19,9 @@ import numpy as np
 import polars as pl
 import torch
 
-from benchmarks.common import SCRATCH, data_folder, fresh, toolkit
+from benchmarks.common import SCRATCH, data_folder, toolkit
 from formats.tensors import Array
 from toolkit.interop.importing import import_features
-from toolkit.workflows.predict import predict
 
 FOLDER = SCRATCH / "small-lesions"
 BAG, PATCH_PIXELS = 500, 96
@@ -92,8 +91,8 @@ def import_bags(bags: Iterable[tuple[str, Array]], folder: Path) -> Path:
     return folder / "features"
 
 
-def write_cohort(folder: Path, seed: int, *, develop: bool, patches_each: int | None) -> None:
-    patches, rng = patch_features(count=patches_each), np.random.default_rng(seed)
+def write_cohort(folder: Path, seed: int, *, develop: bool) -> None:
+    patches, rng = patch_features(), np.random.default_rng(seed)
     if develop:
         for kind in ("normal", "tumour"):
             mixed = rng.permutation(patches[f"train_{kind}"])
@@ -112,25 +111,14 @@ def write_cohort(folder: Path, seed: int, *, develop: bool, patches_each: int | 
     pl.DataFrame(rows, columns, orient="row").write_csv(folder / "labels.csv")
 
 
-def trained(
-    name: str, seed: int, *, develop: bool = False, patches_each: int | None = None
-) -> Path:
-    folder = FOLDER / f"{'develop' if develop else 'test'}-{seed}-{patches_each or 'all'}"
+def trained(name: str, seed: int, *, develop: bool) -> Path:
+    folder = FOLDER / f"{'develop' if develop else 'test'}-{seed}"
     if not (folder / "labels.csv").exists():
-        write_cohort(folder, seed, develop=develop, patches_each=patches_each)
+        write_cohort(folder, seed, develop=develop)
     model, *options = MODELS[name]
     options += ["--labels", str(folder / "labels.csv"), "--split-column", "split"]
     toolkit("train", model, folder / "features", "--out", folder / name, "--seed", seed, *options)
     return folder / name
-
-
-def tumour_chances(run: Path, bags: Iterable[Array]) -> Array:
-    """What a run predicts for further bags."""
-    folder = fresh("further-bags")
-    features = import_bags(((f"{number:04}", bag) for number, bag in enumerate(bags)), folder)
-    table = predict(run, features, folder / "p.csv", assume_compatible=True).table
-    shutil.rmtree(folder)
-    return table.sort("slide_id")["p_tumour"].to_numpy()
 
 
 def main() -> None:
