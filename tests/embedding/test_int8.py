@@ -16,6 +16,7 @@ from formats.errors import Refused
 from formats.recipe import Tiling, join
 from tests.embedding.support import AVX2, CPU, ROOT, needs_avx2, needs_kernels, small_vit
 from tests.support import slide, tensors_of, tiles_of
+from toolkit.batch.devices import torch_threads
 from toolkit.embedding import int8
 from toolkit.embedding.from_timm import SWIGLU
 from toolkit.embedding.frozen import Frozen, synthetic_tiles
@@ -77,6 +78,14 @@ def test_each_slide_has_its_own_calibration(pooling, options):
     assert torch.equal(first(slides[0][12:]), before)
     exact = Frozen(encoder, CPU, "fp32")(slides[1][12:])
     assert 0.001 < errors(second(slides[1][12:]), exact)[0] < 0.02
+
+
+def test_a_tile_unlike_the_sample_is_not_clipped():
+    encoder, pixels = replace(load_encoder("resnet50-trunc"), size=(64, 64)), synthetic_tiles(256)
+    glass, _, _, nuclei = pixels.view(4, 4, 64, 4, 64, 3).transpose(2, 3).flatten(1, 2)
+    with torch_threads(1), ThreadPoolExecutor(1) as threads:
+        network, _ = int8.start_int8(encoder, CPU, 64).for_slide(glass, threads)
+        assert errors(network(nuclei[:4]), Frozen(encoder, CPU, "fp32")(nuclei[:4]))[0] < 0.03
 
 
 @pytest.fixture(scope="module")

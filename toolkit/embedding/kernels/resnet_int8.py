@@ -19,6 +19,9 @@ from toolkit.embedding.kernels.integers import products_saturate, row_steps, to_
 from toolkit.embedding.kernels.resnet import FusedResNet, run_blocks
 
 HEADROOM, BALANCE, FLOOR = 1.25, 0.75, 1 / 16
+# A tile unlike the sample, such as a first one with glass, can err by 20 %. So one that passes a
+# stage's range by this factor is computed again in fp32.
+MOST_CLIPPING = 1.2
 _CPU = torch.device("cpu")
 
 #: For each convolution, by channel: its mean input and its largest output.
@@ -79,9 +82,21 @@ class Int8ResNet:
             steps = after
 
         def run(pixels: Tensor) -> Tensor:
-            x = run_blocks(self._first_block, self._stem(self._normalise.resize(pixels)))
-            x = _to_levels(x.float(), first)
-            return run_blocks(blocks, x).mean((2, 3), dtype=torch.float32) * steps
+            pixels, clipped = (
+                self._normalise.resize(pixels),
+                torch.zeros(len(pixels), dtype=torch.bool),
+            )
+            x = _to_levels(
+                run_blocks(self._first_block, self._stem(pixels)).float(), first, clipped
+            )
+            for block in blocks:
+                x = run_blocks([block], x)
+                if x.is_floating_point():
+                    x = _to_levels(x, torch.ones(x.shape[1]), clipped)
+            features = x.mean((2, 3), dtype=torch.float32) * steps
+            if clipped.any():
+                features[clipped] = self._exact(pixels[clipped])
+            return features
 
         return run
 
@@ -99,14 +114,16 @@ def _channel_steps(largest: Tensor) -> Tensor:
     return steps
 
 
-def _to_levels(x: Tensor, steps: Tensor) -> Tensor:
-    """Activations that are not negative, as bytes. Overwrites `x`."""
+def _to_levels(x: Tensor, steps: Tensor, clipped: Tensor) -> Tensor:
+    """Activations that are not negative, as bytes. Overwrites `x`, and marks `clipped` tiles."""
+    clipped |= (x.amax((2, 3)) > MOST_CLIPPING * 255 * steps).any(1)
     levels = to_bytes(_by_channel(x).clamp_max_(255 * steps), steps, 0, torch.uint8)
     return levels.view(len(x), *x.shape[2:], -1).permute(0, 3, 1, 2)
 
 
 class _Int8Conv:
-    """From bytes in steps of `before` to levels in steps of `after`. Only a ReLU's are bytes."""
+    """From bytes in steps of `before` to levels in steps of `after`. A shortcut's are floats,
+    and so is any sum with them."""
 
     def __init__(
         self,
@@ -140,5 +157,4 @@ class _Int8Conv:
             result = (None, "relu") if self._relu else (torch.float32, "none")
             return conv(*operands, *rest, *result, [], "")
         dtype = torch.float32 if skip.is_floating_point() else None
-        y = conv.binary(*operands, skip, *rest, dtype, 1.0, 0, "sum", 1.0, "relu", [], "")
-        return _to_levels(y, torch.ones(y.shape[1])) if dtype else y
+        return conv.binary(*operands, skip, *rest, dtype, 1.0, 0, "sum", 1.0, "relu", [], "")
