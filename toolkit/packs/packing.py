@@ -12,7 +12,7 @@ from msgspec import structs
 
 from formats import envelope
 from formats.bag import Bag
-from formats.dataset import Dataset
+from formats.dataset import DATA_FILES, Dataset
 from formats.encryption import is_encrypted
 from formats.envelope import Outgoing, Seal
 from formats.errors import Refused
@@ -22,6 +22,7 @@ from formats.paths import in_bucket
 from formats.recipe import ENCODER_SAW
 from formats.records import MADE_WITH, Record, slide_key
 from formats.run import FOLDS, MODEL, is_run
+from toolkit.batch.memory import release_freed_memory
 from toolkit.cohort.cohort import CAUSES
 from toolkit.cohort.collection import SlideEntry, open_collection
 from toolkit.cohort.labelling import label_slides
@@ -35,8 +36,9 @@ from toolkit.tables.options import LabelOptions, TableSource
 
 log = logging.getLogger(__name__)
 
-# Bags are read three times, and those past this many bytes from their files each time.
+# Bags are read three times, and from their files each time if they take more than this.
 _HELD_BYTES = 128 << 20
+_BAG = DATA_FILES["bags"]
 
 
 def pack_bags(
@@ -55,7 +57,11 @@ def pack_bags(
     if options.min_tiles < 1:
         raise Refused(f"--min-tiles {options.min_tiles} is out of range. Give 1 or more.")
     collection = open_collection([dataset]).with_min_tiles(options.min_tiles)
-    collection = collection.held_in_memory(_HELD_BYTES)
+    if (
+        sum(f.size for r in dataset.records.values() for f in r.files if f.name == _BAG)
+        < _HELD_BYTES
+    ):
+        collection = collection.held_in_memory(_HELD_BYTES)
     cohort, slides = label_slides(
         [(collection, labels)], label_options, unlabelled="keep_without_table"
     )
@@ -78,7 +84,7 @@ def pack_bags(
         bag = Bag.from_tensors(slide.tensors())
         return bag if options.exemplars else replace(bag, exemplars=None)
 
-    packed, no_rows = [], np.empty(0, np.float32)
+    packed = []
     rows: list[tuple[str, str | None, str | None, str | None, str | None]] = []
     for slide, row in zip(slides, cohort.rows, strict=True):
         record, bag = slide.record, load(slide)
@@ -95,7 +101,8 @@ def pack_bags(
             encoder_saw=ENCODER_SAW in record.details,
             values=dict(row.values),
         )
-        packed.append((entry, Bag(no_rows, bag.counts, bag.spread), slide))
+        # As bytes: small arrays kept between large temporary ones would fragment the heap.
+        packed.append((entry, (bag.counts.tobytes(), bag.spread.tobytes()), slide))
         rows.append((record.slide_id, patient, entry.slide_id, entry.case_id, None))
     for cause in cohort.left_out.keys() & CAUSES:
         rows += [(name, None, None, None, cause) for name in cohort.left_out[cause]]
@@ -115,8 +122,14 @@ def pack_bags(
         index, frozenset(pseudonym("slide", slide.record.slide_id) for slide in slides), key
     )
     by_id = {entry.slide_id: slide for entry, _, slide in packed}
-    outlines = [outline for _, outline, _ in packed]
+    no_rows = np.empty(0, np.float32)
+    outlines = [
+        Bag(no_rows, np.frombuffer(counts, np.int64), np.frombuffer(spread, np.float32))
+        for _, (counts, spread), _ in packed
+    ]
     write_pack(out, index, outlines, load=lambda entry: load(by_id[entry.slide_id]), seal=seal)
+    del outlines, packed
+    release_freed_memory()
     table = key.with_name(out.name + lookup.SUFFIX)
     lookup.write_lookup(table, sorted(rows, key=lambda row: row[0]), index.site)
     log.info(f"pack: for each slide, {out} has {', '.join(disclosure.columns(index))}.")
