@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import replace
 
 from formats.errors import Refused
 from formats.version import tag
@@ -48,7 +49,11 @@ class Tiling(Struct, frozen=True, kw_only=True):
 
 
 class Embedding(Struct, frozen=True, kw_only=True):
-    """The encoder that this toolkit ran. `precision` is what was asked for."""
+    """The encoder that this toolkit ran. `precision` is what was asked for.
+
+    `model_args` are a configuration's settings that the weights do not reveal. Release 1 did not
+    record them, so where they are unset they are unknown.
+    """
 
     encoder: str
     architecture: str
@@ -57,6 +62,7 @@ class Embedding(Struct, frozen=True, kw_only=True):
     pooling: str
     dim: Positive
     precision: EmbeddingPrecision = "auto"
+    model_args: str | UnsetType = UNSET
 
 
 class Imported(Struct, frozen=True, kw_only=True):
@@ -109,6 +115,11 @@ class Recipe(Struct, frozen=True, kw_only=True):
             fields |= _pick(self.clustering, "k", "normalize")
             fields["guide"] = self.clustering.guide or "none"
         return fields
+
+    def comparable(self) -> dict[str, object]:
+        """The fingerprint, and what has been recorded since its fields were fixed."""
+        model_args = self.embedding.model_args if self.embedding else UNSET
+        return self.fingerprint() | {"model_args": model_args or None}
 
 
 class RecipeFile(Struct, frozen=True, kw_only=True):
@@ -174,7 +185,7 @@ def changed_settings(recipes: Mapping[str, Recipe]) -> str:
 def join(recipes: Mapping[str, Recipe], *, assume_compatible: bool = False) -> Recipe:
     """The one recipe that named datasets share, or a refusal that shows how they differ."""
     fingerprints = {name: recipe.fingerprint() for name, recipe in recipes.items()}
-    if mismatch := differences(fingerprints):
+    if mismatch := differences({name: recipe.comparable() for name, recipe in recipes.items()}):
         raise Refused(
             f"These were not made the same way, so they cannot be used together:\n{mismatch}\n"
             "Make them again with the same settings."
@@ -191,4 +202,6 @@ def join(recipes: Mapping[str, Recipe], *, assume_compatible: bool = False) -> R
         assumed |= unknown
     # The strictest floor wins, so that every bag can be brought to it.
     strictest = max(recipes.values(), key=lambda r: r.clustering.min_tiles if r.clustering else 1)
-    return msgspec.structs.replace(strictest, assumed=tuple(sorted(assumed)))
+    if strictest.embedding and not all(r.comparable()["model_args"] for r in recipes.values()):
+        strictest = replace(strictest, embedding=replace(strictest.embedding, model_args=UNSET))
+    return replace(strictest, assumed=tuple(sorted(assumed)))

@@ -2,7 +2,8 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +24,8 @@ class Encoder:
     `head` maps features to the classes of pretraining, and `text` maps phrases to features.
     An adapted encoder has a `prompt`, from pixels of any size to prompted pixels at `size`, and
     `saw` tells from a slide's id and its folder in a dataset whether it was trained on that slide.
-    `files` are those that it was loaded from.
+    `files` are those that it was loaded from, and `model_args` what their configuration sets.
+    One that takes tiles without resizing them has `at_size`, which builds it for another size.
     """
 
     name: str
@@ -39,6 +41,8 @@ class Encoder:
     prompt: nn.Module | None = None
     saw: Callable[[str, Path], bool] | None = None
     files: tuple[Path, ...] = ()
+    model_args: str | None = None
+    at_size: "Callable[[int], Encoder] | None" = None
 
     @cached_property
     def weights(self) -> str:
@@ -59,10 +63,25 @@ class Encoder:
             vars(self)["weights"] = remembered(key, lambda: self.weights)
         return self
 
+    def for_tiles(self, size: int) -> "Encoder":
+        if not self.at_size or self.size == (size, size):
+            return self
+        return self.at_size(size).with_remembered_hash()
+
     @property
     def preprocessing(self) -> str:
         mean, std = (" ".join(f"{v:.6g}" for v in values) for values in (self.mean, self.std))
         return f"{self.size[0]}x{self.size[1]} {self.interpolation}, mean {mean}, std {std}"
+
+
+def describe_arguments(arguments: Mapping[str, object]) -> str:
+    """In one spelling, and without those that only training or the classifier sees."""
+    kept = (
+        f"{name}={json.dumps(value, sort_keys=True)}"
+        for name, value in sorted(arguments.items())
+        if name != "num_classes" and not {"drop", "dropout"} & set(name.split("_"))
+    )
+    return ", ".join(kept) or "none"
 
 
 class Normalise(nn.Module):

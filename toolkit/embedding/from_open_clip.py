@@ -1,5 +1,6 @@
 """Encoders built by open_clip, which by itself would go on with random weights."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,8 +10,8 @@ import open_clip
 from torch import Tensor, nn
 
 from formats.errors import Refused
-from toolkit.embedding.encoder import Encoder
-from toolkit.embedding.hub import CLIP_WEIGHTS, hub_file
+from toolkit.embedding.encoder import Encoder, describe_arguments
+from toolkit.embedding.hub import CLIP_CONFIG, CLIP_WEIGHTS, hub_file
 from toolkit.embedding.presets import Preset
 
 
@@ -34,7 +35,9 @@ def from_tag(name: str, model_name: str, tag: str) -> Encoder:
 
 def from_folder(name: str, folder: Path, _: Preset) -> Encoder:
     source = f"local-dir:{folder}"
-    return _wrap(name, open_clip.create_model(source, require_pretrained=True), source)
+    encoder = _wrap(name, open_clip.create_model(source, require_pretrained=True), source)
+    tower = json.loads((folder / CLIP_CONFIG).read_bytes())["model_cfg"]["vision_cfg"]
+    return replace(encoder, model_args=describe_arguments(tower))
 
 
 def _wrap(name: str, model: Any, tokenizer: str) -> Encoder:

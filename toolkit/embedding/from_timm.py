@@ -1,5 +1,6 @@
 """Encoders built by timm. Weights always load strictly: a layer without them is an error."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from formats.errors import Refused
 from toolkit.embedding.checkpoints import assign, map_checkpoint
-from toolkit.embedding.encoder import Encoder
+from toolkit.embedding.encoder import Encoder, describe_arguments
 from toolkit.embedding.hub import TIMM_CONFIG, TIMM_WEIGHTS, explain_download_errors, hub_file
 from toolkit.embedding.presets import Pooling, Preset
 
@@ -55,6 +56,10 @@ def from_preset(name: str, preset: Preset, weights: Path | None) -> Encoder:
 
 
 def from_name(name: str, model_name: str) -> Encoder:
+    return replace(_pretrained(name, model_name), model_args=describe_arguments({}))
+
+
+def _pretrained(name: str, model_name: str) -> Encoder:
     config = timm.get_pretrained_cfg(model_name)
     if config is None or not config.has_weights:
         raise Refused(
@@ -73,9 +78,15 @@ def from_name(name: str, model_name: str) -> Encoder:
 def from_folder(name: str, folder: Path, preset: Preset) -> Encoder:
     weights = next((folder / file for file in TIMM_WEIGHTS if (folder / file).is_file()), None)
     if weights is None:  # timm knows other file names
-        return wrap(name, _create(f"local-dir:{folder}", preset, pretrained=True), preset)
-    model = _load(f"local-dir:{folder}", preset, weights)
-    return replace(wrap(name, model, preset), files=(weights, folder / TIMM_CONFIG))
+        model = _create(f"local-dir:{folder}", preset, pretrained=True)
+    else:
+        model = _load(f"local-dir:{folder}", preset, weights)
+    arguments = json.loads((folder / TIMM_CONFIG).read_bytes()).get("model_args") or {}
+    return replace(
+        wrap(name, model, preset),
+        files=(weights, folder / TIMM_CONFIG) if weights else (),
+        model_args=describe_arguments(arguments),
+    )
 
 
 def _create(source: str, preset: Preset, **options: Any) -> Any:

@@ -18,7 +18,13 @@ from formats.errors import Refused
 from toolkit.embedding.checkpoints import assign, map_checkpoint
 from toolkit.embedding.encoder import Encoder
 from toolkit.embedding.from_timm import SWIGLU, Pooled
-from toolkit.embedding.hub import PREPROCESSOR, TIMM_CONFIG, TRANSFORMERS_WEIGHTS, shards_of
+from toolkit.embedding.hub import (
+    PREPROCESSOR,
+    PROCESSOR,
+    TIMM_CONFIG,
+    TRANSFORMERS_WEIGHTS,
+    shards_of,
+)
 from toolkit.embedding.presets import Pooling, Preset
 
 MODEL_TYPES = ("vit", "dinov2", "dinov2_with_registers")
@@ -52,10 +58,14 @@ class SplitLinear(nn.ModuleList):
         return torch.cat([part(x) for part in self], -1)
 
 
-def from_folder(name: str, folder: Path, preset: Preset) -> Encoder:
+def from_folder(name: str, folder: Path, preset: Preset, tile_size: int = 224) -> Encoder:
     config = json.loads((folder / TIMM_CONFIG).read_bytes())
     _check_supported(config, folder if name == "local" else name, preset)
-    preprocessing = _preprocessing(folder, config, preset)
+    stated = {} if preset.statistics else _image_processor(folder)
+    preprocessing = _preprocessing(folder, stated, config, preset)
+    if not stated.get("do_resize", True):
+        at_size = partial(from_folder, name, folder, preset)
+        preprocessing |= {"size": (tile_size, tile_size), "at_size": at_size}
     files = _weight_files(folder)
     weights = {
         _timm_name(short): tensor
@@ -97,12 +107,19 @@ def _check_supported(config: dict[str, Any], source: object, preset: Preset) -> 
     )
 
 
-def _preprocessing(folder: Path, config: dict[str, Any], preset: Preset) -> dict[str, Any]:
+def _image_processor(folder: Path) -> dict[str, Any]:
+    """Its settings, from the file that transformers would take."""
+    files = folder / PROCESSOR, folder / PREPROCESSOR
+    found: list[Any] = [json.loads(file.read_bytes()) if file.exists() else {} for file in files]
+    return dict(found[0].get("image_processor") or found[1])
+
+
+def _preprocessing(
+    folder: Path, stated: dict[str, Any], config: dict[str, Any], preset: Preset
+) -> dict[str, Any]:
     if preset.statistics:
         statistics = dict(zip(("mean", "std"), preset.statistics, strict=True))
         return {"size": (224, 224), "interpolation": preset.interpolation, **statistics}
-    file = folder / PREPROCESSOR
-    stated = json.loads(file.read_bytes()) if file.exists() else {}
     normalises = stated.get("do_normalize", True)
     if normalises and not {"image_mean", "image_std"} <= stated.keys():
         raise Refused(

@@ -124,7 +124,8 @@ def choose_precision(encoder: Encoder, device: torch.device, requested: str, siz
         return "fp32"
     network = encoder.weights, encoder.architecture, encoder.pooling, encoder.preprocessing
     return remembered(
-        (network, size, candidates, hardware), lambda: _probe(encoder, device, candidates, size)
+        (network, encoder.model_args, size, candidates, hardware),
+        lambda: _probe(encoder, device, candidates, size),
     )
 
 

@@ -19,7 +19,7 @@ TIMM_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 CLIP_WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 TIMM_CONFIG, CLIP_CONFIG = "config.json", "open_clip_config.json"
 TRANSFORMERS_WEIGHTS = (*TIMM_WEIGHTS, "model.safetensors.index.json")
-PREPROCESSOR = "preprocessor_config.json"
+PROCESSOR, PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
 
 
 class NoSuchFile(Refused):

@@ -53,7 +53,7 @@ FORMATS = (
         hub.TIMM_CONFIG,
         ("model_type",),
         hub.TRANSFORMERS_WEIGHTS,
-        (hub.PREPROCESSOR,),
+        (hub.PROCESSOR, hub.PREPROCESSOR),
     ),
 )
 
@@ -148,7 +148,8 @@ def _download(repository: str, *, extras: bool) -> Path:
     weights = hub.hub_file(repository, found.weights)  # may bring a newer revision
     for name in (found.config, *hub.shards_of(weights)):
         hub.hub_file(repository, [name])
-    for name in found.extras if extras else ():
+    # Once one is cached, asking for those that do not exist would fail on an offline node.
+    for name in found.extras if extras and not hub.cached_file(repository, found.extras) else ():
         with suppress(hub.NoSuchFile):
             hub.hub_file(repository, [name])
     return weights.parent

@@ -1,6 +1,7 @@
 """The `embed` step."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from msgspec import UNSET, structs
 
 from formats.dataset import DATA_FILES, Dataset, is_dataset, slide_folder
 from formats.errors import Refused
@@ -76,18 +78,21 @@ def embed(
         from toolkit.embedding.engine import Engine
         from toolkit.embedding.registry import load_encoder
 
-        model = load_encoder(encoder) if isinstance(encoder, str) else encoder
+        model = (
+            load_encoder(encoder).for_tiles(tiling.size) if isinstance(encoder, str) else encoder
+        )
         saw = model.saw
         if expected:
             _require_same(model, expected)
         engine = stack.enter_context(
             Engine(model, size=tiling.size, device=device, precision=precision, threads=cores)
         )
-        embedding = describe(model, engine.dim, precision)
+        embedding = _continuing(out, describe(model, engine.dim, precision))
         del model  # the engine has its own copy
         release_freed_memory()
         output = DatasetWriter(out, "features", Recipe(tiling=tiling, embedding=embedding))
-        log.info(f"embed: {embedding.encoder} in {engine.precision} on {engine.device}")
+        proviso = ", for slides that are large enough and pass its check" * bool(engine.sample_size)
+        log.info(f"embed: {embedding.encoder} in {engine.precision} on {engine.device}{proviso}")
 
         def write(
             parts: Iterable[Tiles], sample: list[bytes], total: int, task: SlideWork
@@ -126,7 +131,7 @@ def embed(
                 outcome.details[ENCODER_SAW] = 1
             return outcome
 
-        return run_batch(
+        summary = run_batch(
             "embed",
             jobs,
             embed_slide,
@@ -135,6 +140,28 @@ def embed(
             shard=shard,
             inputs=inputs,
         )
+    if precision == "int8":
+        _log_precisions(summary.records)
+    return summary
+
+
+def _continuing(out: Path, embedding: Embedding) -> Embedding:
+    """A dataset that release 1 began goes on as it was, without `model_args`."""
+    begun = Dataset(out).recipe.embedding if embedding.model_args and is_dataset(out) else None
+    if begun != structs.replace(embedding, model_args=UNSET) or begun is None:
+        return embedding
+    if embedding.model_args != "none":
+        log.warning(
+            f"{out} does not record its encoder's model_args, which are now "
+            f"{embedding.model_args}. If they have changed since, embed into a new --out."
+        )
+    return begun
+
+
+def _log_precisions(records: Iterable[Record]) -> None:
+    used = Counter(record.details.get("precision") for record in records if record.status == "ok")
+    total, others = used.total(), (f"{n} in {name}" for name, n in used.items() if name != "int8")
+    log.info(", ".join([f"embed: {used['int8']} of {total} slides ran in int8", *others]) + ".")
 
 
 def _spread(count: int, total: int) -> list[int]:
@@ -166,12 +193,13 @@ def describe(encoder: "Encoder", dim: int, precision: EmbeddingPrecision = "auto
         pooling=encoder.pooling,
         dim=dim,
         precision=precision,
+        model_args=encoder.model_args or UNSET,
     )
 
 
 def _require_same(encoder: "Encoder", expected: Embedding) -> None:
     sides = {expected.encoder: expected, "this encoder": describe(encoder, expected.dim)}
-    fingerprints = {name: Recipe(embedding=side).fingerprint() for name, side in sides.items()}
+    fingerprints = {name: Recipe(embedding=side).comparable() for name, side in sides.items()}
     if mismatch := differences(fingerprints):
         raise Refused(
             f"{encoder.name} is not the encoder that the run or recipe was made with:\n{mismatch}\n"

@@ -1,5 +1,6 @@
 """Bringing new input to a trained model, by repeating the steps that made its training data."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from torch import nn
 
     from toolkit.embedding.encoder import Encoder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,22 @@ def replay(model: ModelFile, new: NewData) -> Collection:
     for number, source in enumerate(sources):
         made = _prepare(model, source, new, new.scratch / str(number), are_slides=source is slides)
         parts[str(source[0])] = open_input(made)
-    return combine(parts, assume_compatible=new.assume_compatible)
+    whole = combine(parts, assume_compatible=new.assume_compatible)
+    for name, part in parts.items():
+        _warn_of_another_sample(name, part.recipe.tiling, recipe.tiling)
+    return whole
+
+
+def _warn_of_another_sample(name: str, found: Tiling | None, trained: Tiling | None) -> None:
+    if found and trained and found.max_tiles != trained.max_tiles:
+        now, then = (
+            f"--max-tiles {tiling.max_tiles}" if tiling.max_tiles else "every tile"
+            for tiling in (found, trained)
+        )
+        log.warning(
+            f"{name} was made with {now}, and the model's training data with {then}. Scores can "
+            "shift with the number of tiles. To repeat the model's setting, give the slides."
+        )
 
 
 def _prepare(
