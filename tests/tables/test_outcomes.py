@@ -152,3 +152,9 @@ def test_rows_of_other_studies_and_totals_are_not_checked():
     )
     found = LabelTable.read(table, LabelOptions(time_column="t", event_column="e")).match(["a"])
     assert found.rows["a"].values == {"time:t": "5", "event:e": "1"}
+
+
+def test_ids_are_no_labels_but_case_and_control_are():
+    with pytest.raises(Refused, match="holds ids"):
+        rows({"patient_id": list("abcd")}, label_column="patient_id")
+    assert rows({"case": ["yes", "no"]}, label_column="case")[0].label == "yes"

@@ -59,6 +59,10 @@ def value_columns(
     values = {}
     for name in [label] if label else options.label_columns:
         header, cells = column(name, "--label-column")
+        if names_a_case(column_key(header)) and cells.drop_nulls().n_unique() > 3:
+            raise Refused(
+                f"{header} in {table.name} holds ids, and no labels. Check --label-column."
+            )
         if not label or _holds_measurements(cells):
             values[f"label:{header}"] = cells
         elif _says_yes_or_no(cells) and column_key(header) not in KNOWN_NAMES["label"]:
