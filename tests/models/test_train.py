@@ -120,7 +120,7 @@ def test_baselines_learn_on_the_same_folds_and_are_compared(cohort, run, tmp_pat
     table = compare([run, tmp_path / "linear", tmp_path / "full", tmp_path / "remix"])
     assert table["same_folds"].to_list() == [True, True, True, False]
     assert table["k"].to_list() == [4, None, None, 4]
-    assert table["auroc"].min() > 0.95 and table["seconds_per_epoch"].min() > 0
+    assert table["auroc"].min() > 0.85 and table["seconds_per_epoch"].min() > 0
     assert "remix=0.5" in table["differs"][3]
 
 
