@@ -1,15 +1,23 @@
 """A table in place of a folder: each slide's `path`, and optionally its `slide_id` and `mpp`."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from unicodedata import normalize
 
 from formats.errors import Refused
 from formats.paths import as_path
-from toolkit.tables.reading import BLANKS, read_table
+from toolkit.tables.reading import BLANKS, Table, read_table
 
 _COLUMNS = ("path", "slide_id", "mpp")
 _MAX_ID = 200
+# Headers that were probably meant as one of the optional columns.
+_NEAR_MISSES = {
+    "slide_id": r"(slides?|slid|wsi|image|scan)_?(ids?|name|no|nr|number|code|barcode)?|id|name"
+    r"|(.*_)?slide_?id(_.*)?",
+    "mpp": r"(.*_)?(mpp[xy]?|mmp|resolution|spacing|scale|pixel_?size)(_.*)?"
+    r"|.*(microns?|micromet(er|re)s?|[uμ]m)_?(per_?)?(pixel|px).*",
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ def read_slide_list(table: Path) -> list[ListedSlide]:
             f"{table} has no column `path`, so it is no list of slides. "
             f"{found.describe_columns('path')} Give it one, or name the slides' folder."
         )
+    _refuse_near_misses(found)
     folder, slides = table.absolute().parent, []
     for row in found.cells.iter_rows(named=True):
         path, name, scale = map(row.get, _COLUMNS)
@@ -54,6 +63,17 @@ def parse_scale(table: Path, text: str | None) -> float | str:
     except ValueError:
         cell = f"the mpp {text!r}" if text else "a blank or an error as its mpp"
         return f"{table.name} gives it {cell}. Write a plain number, or remove the row."
+
+
+def _refuse_near_misses(table: Table) -> None:
+    """An id that is passed over leaves a file's name in its place, which may be a patient's."""
+    for column, pattern in _NEAR_MISSES.items():
+        near = [typed for key, typed in table.headers.items() if re.fullmatch(pattern, key)]
+        if near and column not in table.headers:
+            raise Refused(
+                f"{table.name} has a column {near[0]!r} and none named `{column}`, so it would "
+                f"not be read. Rename it `{column}`, or delete it if it means something else."
+            )
 
 
 def _locate(folder: Path, text: str) -> Path:
