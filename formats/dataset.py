@@ -71,6 +71,7 @@ class Removed:
 
     def __init__(self, dataset: Path) -> None:
         self.removals = _documents(dataset / "removed", Removal, "removal")
+        self.contents = {c: path for path, each in self.removals.items() for c in each.contents}
         self._slides = {s: path for path, each in self.removals.items() for s in each.slides}
         self._patients = {p: path for path, each in self.removals.items() for p in each.patients}
         self._key_ends = {slide[:KEY_DIGITS] for slide in self._slides}
@@ -84,12 +85,14 @@ class Removed:
     def has_patient(self, name: str) -> bool:
         return id_hash(name) in self._patients
 
-    def covering(self, record: Record) -> Path | None:
+    def covering(self, slide_id: str, patient_names: Collection[str | None]) -> Path | None:
         """The removal that keeps out this slide, or its patient."""
         if not self:
             return None
-        by_patient = self._patients.get(id_hash(record.case_id)) if record.case_id else None
-        return self._slides.get(id_hash(record.slide_id), by_patient)
+        by_patient = (
+            self._patients.get(id_hash(name)) for name in sorted(filter(None, patient_names))
+        )
+        return self._slides.get(id_hash(slide_id)) or next(filter(None, by_patient), None)
 
     def owns(self, path: Path) -> bool:
         """Whether a record, note or slide folder is that of a removed slide."""

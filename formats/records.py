@@ -117,11 +117,13 @@ class Removal(Struct, frozen=True, kw_only=True):
     """`removed/<name>.json`: slides and patients that are no part of the dataset, by `id_hash`.
 
     One that is not `lasting` is deleted once its slides' files are, and they may then return.
+    `contents` tell its slides under other ids: each is true if the slide's whole patient went.
     """
 
     format: str = tag("removal")
     slides: list[Checksum]
     patients: list[Checksum] = []
+    contents: dict[str, bool] = {}
     lasting: bool = True
 
 

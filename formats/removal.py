@@ -4,7 +4,7 @@ One file in `removed/` takes them all out at once, for every reader. Their files
 that, and whoever writes to the dataset next finishes what a killed process left.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ def remove_slides(
     slide_ids: Collection[str],
     *,
     patients: Collection[str] = (),
+    contents: Mapping[str, bool] | None = None,
     lasting: bool = True,
 ) -> None:
     """Delete all that a dataset has of some slides.
@@ -30,8 +31,14 @@ def remove_slides(
     """
     if slide_ids or patients:
         slides, cases = (sorted(map(id_hash, set(names))) for names in (slide_ids, patients))
-        removal = Removal(slides=slides, patients=cases, lasting=lasting)
-        write_json(dataset / "removed" / f"{digest(removal)}.json", removal)
+        known = dict(sorted((contents or {}).items()))
+        removal = Removal(slides=slides, patients=cases, contents=known, lasting=lasting)
+        # A repeated call no longer finds the contents, and must not leave a second file.
+        if not any(
+            old.lasting and set(slides) <= set(old.slides) and set(cases) <= set(old.patients)
+            for old in Removed(dataset).removals.values()
+        ):
+            write_json(dataset / "removed" / f"{digest(removal)}.json", removal)
     locks = NumberedLocks(dataset)
 
     def wait_for_writer(slide_id: str) -> None:

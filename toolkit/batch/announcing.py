@@ -9,7 +9,7 @@ from typing import Any
 
 from formats import manifest
 from formats.commands import remove_command
-from formats.dataset import Dataset, Removed, is_dataset, location
+from formats.dataset import Dataset, is_dataset, location
 from formats.errors import Refused, listed
 from formats.files import digest
 from formats.paths import map_at
@@ -18,6 +18,7 @@ from formats.removal import finish_removals
 from formats.writer import DatasetWriter
 from toolkit.batch.inputs import is_table, place_of, slide_id
 from toolkit.batch.job import UNREACHABLE, Job
+from toolkit.batch.keeping_out import keep_out, removed_jobs
 from toolkit.batch.origins import is_another_slide, same_id_message
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,8 @@ def announce(
     for output in outputs:
         removed = finish_removals(output.path)
         output.recover()
-        jobs = _without_removed(step, output.path, removed, jobs)
+        keep_out(step, output.path, gone := removed_jobs(output.path, removed, jobs))
+        jobs = {name: job for name, job in jobs.items() if name not in gone}
     shards = [[name for name in shard if name in jobs] for shard in shards]
     signatures = {name: job.signature for name, job in jobs.items() if job.signature != UNREACHABLE}
     results = [output.results(signatures) for output in outputs]
@@ -51,17 +53,6 @@ def announce(
             manifest.rebuild(output.path)
         _expect(step, output, jobs, shards, inputs)
     return shards[index], current
-
-
-def _without_removed(step: str, dataset: Path, removed: Removed, jobs: Jobs) -> Jobs:
-    kept_out = {name: by for name, job in jobs.items() if (by := removed.covering(job.known))}
-    if kept_out:
-        log.warning(
-            f"{step}: {len(kept_out)} slides of the input were removed from {dataset}, and stay "
-            f"out: {listed(sorted(kept_out))}. Take them out of the input too. To let "
-            f"{min(kept_out)} back in, delete {kept_out[min(kept_out)]}."
-        )
-    return {name: job for name, job in jobs.items() if name not in kept_out}
 
 
 def _check_origins(

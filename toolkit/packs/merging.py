@@ -17,6 +17,7 @@ from formats.records import Record
 from formats.removal import remove_slides
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
+from toolkit.batch.keeping_out import keep_out
 from toolkit.batch.runner import Job, Outcome, SlideWork, Summary, run_batch
 from toolkit.cohort.collection import (
     Collection,
@@ -29,6 +30,7 @@ from toolkit.cohort.collection import (
 )
 from toolkit.cohort.labelling import label_slides
 from toolkit.packs import replacing
+from toolkit.packs.returning import returning
 from toolkit.tables.options import LabelOptions
 
 log = logging.getLogger(__name__)
@@ -77,7 +79,8 @@ def merge(
         pending = [replace(each, pending=True) for each in given]
         write_json(out / INPUTS, replace(done, inputs=staying + pending, leaving=leaving))
         _take_out(out, leaving)
-        summary = _copy(slides, output)
+        keep_out("merge", out, gone := returning(output.read(), slides))
+        summary = _copy([slide for slide in slides if slide[0].slide_id not in gone], output)
         write_json(out / INPUTS, done)
     return summary
 

@@ -12,10 +12,10 @@ from msgspec import structs
 
 from formats import envelope
 from formats.bag import Bag
-from formats.dataset import DATA_FILES, Dataset
+from formats.dataset import DATA_FILES, Dataset, Removed
 from formats.encryption import is_encrypted
 from formats.envelope import Outgoing, Seal
-from formats.errors import Refused
+from formats.errors import Refused, listed
 from formats.model import ModelFile
 from formats.pack import Entry, Index, Site, bag_checksum, read_index, write_pack
 from formats.paths import in_bucket
@@ -23,13 +23,14 @@ from formats.recipe import ENCODER_SAW
 from formats.records import MADE_WITH, Record, slide_key
 from formats.run import FOLDS, MODEL, is_run
 from toolkit.batch.memory import release_freed_memory
-from toolkit.cohort.cohort import CAUSES
+from toolkit.cohort.cohort import CAUSES, Cohort
 from toolkit.cohort.collection import SlideEntry, open_collection
 from toolkit.cohort.labelling import label_slides
 from toolkit.packs import disclosure, lookup
-from toolkit.packs.history import place_in_history
+from toolkit.packs.history import place_in_history, removals_of_site
 from toolkit.packs.options import PackOptions
 from toolkit.packs.pseudonyms import KEY_FILE, REAL_IDS, Pseudonyms
+from toolkit.packs.returning import patient_names
 from toolkit.paths import as_paths, optional_path
 from toolkit.tables.ids import patient_key, spelling_key
 from toolkit.tables.options import LabelOptions, TableSource
@@ -39,6 +40,7 @@ log = logging.getLogger(__name__)
 # Bags are read three times, and from their files each time if they take more than this.
 _HELD_BYTES = 128 << 20
 _BAG = DATA_FILES["bags"]
+_REMOVED = "removed"
 
 
 def pack_bags(
@@ -65,8 +67,8 @@ def pack_bags(
     cohort, slides = label_slides(
         [(collection, labels)], label_options, unlabelled="keep_without_table"
     )
-    cohort.log("pack")
     if not slides:
+        cohort.log("pack")
         raise Refused(
             f"No slide of {bags} is left to send. Check its labels, or lower --min-tiles if its "
             f"slides have under {options.min_tiles} tiles."
@@ -75,6 +77,10 @@ def pack_bags(
     if options.site and not options.keep_ids and options.key is None and not in_bucket(out):
         _check_site_keeps_its_key(options.site, key, out)
     pseudonym = Pseudonyms(key)
+    site = options.site or pseudonym("site", "")
+    removed = removals_of_site(site, dataset, key)
+    cohort, slides = _without_removed(cohort, slides, removed)
+    cohort.log("pack")
     alias = (lambda kind, name: name) if options.keep_ids else pseudonym
     spellings = {} if options.keep_ids else lookup.earlier_spellings(key, pseudonym)
     keep_sites = options.keep_sites or label_options.site_column is not None
@@ -104,7 +110,7 @@ def pack_bags(
         # As bytes: small arrays kept between large temporary ones would fragment the heap.
         packed.append((entry, (bag.counts.tobytes(), bag.spread.tobytes()), slide))
         rows.append((record.slide_id, patient, entry.slide_id, entry.case_id, None))
-    for cause in cohort.left_out.keys() & CAUSES:
+    for cause in cohort.left_out.keys() & {*CAUSES, _REMOVED}:
         rows += [(name, None, None, None, cause) for name in cohort.left_out[cause]]
 
     recipe = collection.recipe
@@ -112,15 +118,14 @@ def pack_bags(
         recipe = structs.replace(recipe, clustering=structs.replace(recipe.clustering, guide=None))
     packed.sort(key=lambda each: each[0].slide_id)
     index = Index(
-        site=options.site or pseudonym("site", ""),
+        site=site,
         key_id=REAL_IDS if options.keep_ids else pseudonym.key_id,
         recipe=recipe,
         made_with=_made_with([slide.record for slide in slides]),
         slides=[entry for entry, _, _ in packed],
     )
-    index = place_in_history(
-        index, frozenset(pseudonym("slide", slide.record.slide_id) for slide in slides), key
-    )
+    patients = {s.record.slide_id: row.patient for s, row in zip(slides, cohort.rows, strict=True)}
+    index = place_in_history(index, patients, bags, removed, key)
     by_id = {entry.slide_id: slide for entry, _, slide in packed}
     no_rows = np.empty(0, np.float32)
     outlines = [
@@ -149,6 +154,27 @@ def pack_model(model: ModelFile, out: Path, options: PackOptions) -> None:
     site = options.site if seal.signing_key else None
     envelope.write(out, "model", tensors, seal, checksum=False, site=site)
     log.info(f"pack: the model alone is in {out}, {_how_sealed(seal)}.")
+
+
+def _without_removed(
+    cohort: Cohort, slides: list[SlideEntry], removed: Removed
+) -> tuple[Cohort, list[SlideEntry]]:
+    removals = [
+        removed.covering(name, patient_names(row.patient) | patient_names(slide.record.case_id))
+        for name, row, slide in zip(cohort.ids, cohort.rows, slides, strict=True)
+    ]
+    if gone := {name: by for name, by in zip(cohort.ids, removals, strict=True) if by}:
+        first = gone[min(gone)]
+        message = (
+            f"{len(gone):,} slides were removed, or their patients were, and are not sent: "
+            f"{listed(sorted(gone))}. Take them out of these bags with `toolkit remove`. To send "
+            f"{min(gone)} all the same, delete {first}, and removed/{first.name} in each dataset."
+        )
+        if len(gone) == len(slides):
+            raise Refused(f"No slide is left to send. {message}")
+        log.warning(f"pack: {message}")
+    staying = [slide for slide, by in zip(slides, removals, strict=True) if not by]
+    return cohort.without(_REMOVED, [bool(by) for by in removals]), staying
 
 
 def _key_file(bags: Path, options: PackOptions) -> Path:

@@ -12,6 +12,7 @@ from formats.records import Record
 from formats.removal import remove_slides
 from formats.run import is_run
 from toolkit.cohort.withdrawal import slide_meant, slides_of_patients
+from toolkit.packs.returning import contents_of, patient_names
 from toolkit.paths import Paths, as_paths
 from toolkit.tables.labels import LabelTable, read_cells
 from toolkit.tables.options import LabelOptions, TableSource
@@ -43,7 +44,13 @@ class _Choice:
     @property
     def patients(self) -> set[str]:
         slides = (s for own in self.by_patient.values() for s in own if s in self.records)
-        return {*self.by_patient, *filter(None, (self.records[s].case_id for s in slides))}
+        named = (*self.by_patient, *(self.records[s].case_id for s in slides))
+        return {name for patient in named for name in patient_names(patient)}
+
+    @property
+    def contents(self) -> dict[str, bool]:
+        of_patients = {slide for own in self.by_patient.values() for slide in own}
+        return contents_of(self.dataset, self.slides, of_patients)
 
     def knows(self, slides: Collection[str]) -> bool:
         return any(name in self.records or name in self.dataset.removed for name in slides)
@@ -83,7 +90,9 @@ def remove(
     _refuse_unknown(choices, slides, patients)
 
     for choice in choices:
-        remove_slides(choice.dataset.path, choice.slides, patients=choice.patients)
+        remove_slides(
+            choice.dataset.path, choice.slides, patients=choice.patients, contents=choice.contents
+        )
     for note in dict.fromkeys(note for choice in choices for note in _what_is_left(choice)):
         log.warning(f"remove: {note}")
     return {str(choice.dataset.path): choice.held for choice in choices}
