@@ -64,6 +64,10 @@ class Embedding(Struct, frozen=True, kw_only=True):
     precision: EmbeddingPrecision = "auto"
     model_args: str | UnsetType = UNSET
 
+    def may_have(self, model_args: str | None) -> bool:
+        """Whether these can be its `model_args`. Either side may be unknown."""
+        return not (self.model_args and model_args) or self.model_args == model_args
+
 
 class Imported(Struct, frozen=True, kw_only=True):
     """Features from another tool. Null is unknown; `origin` tells separate imports apart."""

@@ -111,7 +111,8 @@ def _features(adapted: Adapted, source: Sequence[Path], out: Path, new: NewData)
         )
     if dataset.kind == "tiles":
         return new.embed(source, out, encoder, exact=exact, tiling=None)
-    if not dataset.recipe.embedding or dataset.recipe.embedding.weights != encoder.weights:
+    made = dataset.recipe.embedding
+    if not made or made.weights != encoder.weights or not made.may_have(encoder.model_args):
         raise Refused(f"{dataset.path} was not embedded with this run. Give its tiles or slides.")
     return dataset
 

@@ -66,10 +66,11 @@ def load_adapted(model: ModelFile, run: Path, backbone: str | None = None) -> Ad
     if backbone is None and base.encoder == LOCAL:
         raise Refused(f"The backbone of {run} came from a local folder. {remedy}")
     encoder = load_encoder(backbone or base.encoder)
-    if (encoder.weights, encoder.preprocessing) != (base.weights, base.preprocessing):
+    same = (encoder.weights, encoder.preprocessing) == (base.weights, base.preprocessing)
+    if not same or not base.may_have(encoder.model_args):
         raise Refused(
             f"{run} was trained on {base.architecture} with the weights {base.weights:.12}, and "
-            f"{backbone or base.encoder} has {encoder.weights:.12} or prepares images in another "
+            f"{backbone or base.encoder} has {encoder.weights:.12} or is configured in another "
             f"way. The original backbone is needed. {remedy}"
         )
     settings = MovlSettings.from_stored(metadata.settings)

@@ -50,7 +50,8 @@ def run_study(study: ImageStudy, out: Path, settings: MovlSettings, device: str)
     settings = _resolved(_continuing(settings, out).filled(), encoder, study)
     _check(settings, encoder, study)
     identity = {"model": MOVL, **asdict(settings), "weights": encoder.weights, **study.digests()}
-    run = RunWriter(out, identity, defaults=asdict(MovlSettings.from_stored({})))
+    known = {"model_args": encoder.model_args}  # a run that does not say is taken to agree
+    run = RunWriter(out, identity | known, defaults=asdict(MovlSettings.from_stored({})) | known)
     run.write(lambda: _train(study, out, settings, encoder, chosen_device, digest(identity)))
 
 
