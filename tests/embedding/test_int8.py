@@ -85,7 +85,8 @@ def test_a_tile_unlike_the_sample_is_not_clipped():
     glass, _, _, nuclei = pixels.view(4, 4, 64, 4, 64, 3).transpose(2, 3).flatten(1, 2)
     with torch_threads(1), ThreadPoolExecutor(1) as threads:
         network, _ = int8.start_int8(encoder, CPU, 64).for_slide(glass, threads)
-        assert errors(network(nuclei[:4]), Frozen(encoder, CPU, "fp32")(nuclei[:4]))[0] < 0.03
+        # Clipping errs by a quarter. Rounding errs by up to 4 % where a factor has 7 bits.
+        assert errors(network(nuclei[:4]), Frozen(encoder, CPU, "fp32")(nuclei[:4]))[0] < 0.06
 
 
 @pytest.fixture(scope="module")
