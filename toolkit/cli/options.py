@@ -98,6 +98,15 @@ LABELS: Options = {
     "patient_pattern": Option(str, "Finds the patient in a slide's id.", "REGEX", once=True),
     "label_map": Option(str, "Rename a class. OLD= leaves it out.", "OLD=NEW", repeatable=True),
 }
+PATIENTS = pick(
+    LABELS,
+    "slide_column",
+    "patient_column",
+    "site_column",
+    "sheet",
+    "slide_table",
+    "patient_pattern",
+)
 COVARIATES: Options = {
     "covariate": Option(str, "A clinical column, numeric or categorical.", "NAME", repeatable=True)
 }

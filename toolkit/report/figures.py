@@ -137,7 +137,7 @@ def _mistakes(task: Classification, held_out: HeldOut, about: pl.DataFrame) -> S
 def _regression(
     task: Task, held_out: HeldOut, metrics: dict[str, Any], about: pl.DataFrame
 ) -> list[Section]:
-    first = held_out[held_out.repeats == held_out.repeats.min()]
+    first = held_out.first_repeat()
     points = [Series(task.title, first.targets[:, 0], first.predictions[:, 0])]
     chart = Chart("Predicted and measured", points, "measured", "predicted", line=False, marks=True)
     return [Section("Predictions", charts=[chart])]

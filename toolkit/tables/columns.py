@@ -85,11 +85,11 @@ def choose_patient(table: Table, keys: list[str]) -> tuple[str, pl.Series]:
     columns = {key: identifiers(table.cells[key]) for key in keys}
     # Some tables repeat the slide's whole barcode as its case.
     names = pl.DataFrame(
-        {key: _mapped(c, lambda n: tcga_patient(n) or n) for key, c in columns.items()}
+        {key: mapped(c, lambda n: tcga_patient(n) or n) for key, c in columns.items()}
     )
     if len(keys) == 1:
         return keys[0], names[keys[0]]
-    groups = pl.DataFrame({key: _mapped(names[key], patient_key) for key in keys})
+    groups = pl.DataFrame({key: mapped(names[key], patient_key) for key in keys})
 
     def holds(outer: str, inner: str) -> bool:
         pairs = groups.select(outer, inner).drop_nulls().unique()
@@ -144,5 +144,7 @@ def _why_no_hospital(sites: pl.Series, patients: pl.Series | None) -> str | None
     return None
 
 
-def _mapped(column: pl.Series, function: Callable[[str], str]) -> pl.Series:
-    return column.replace({name: function(name) for name in column.drop_nulls().unique()})
+def mapped(column: pl.Series, function: Callable[[str], str | None]) -> pl.Series:
+    """`function` is called once for each distinct cell. Blanks stay blank."""
+    new = {cell: function(cell) for cell in column.drop_nulls().unique()}
+    return pl.Series(column.name, [new.get(cell) for cell in column], pl.String)

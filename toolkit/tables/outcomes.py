@@ -3,12 +3,12 @@
 import logging
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import polars as pl
 
 from formats.errors import Refused, listed
-from toolkit.tables.columns import KNOWN_NAMES, names_a_case
+from toolkit.tables.columns import KNOWN_NAMES, mapped, names_a_case
 from toolkit.tables.ids import WHOLE_NUMBER
 from toolkit.tables.numbers import is_gap, is_number, parse_numbers
 from toolkit.tables.options import LabelOptions
@@ -67,7 +67,7 @@ def value_columns(
             values[f"label:{header}"] = cells
         elif _says_yes_or_no(cells) and column_key(header) not in KNOWN_NAMES["label"]:
             # Such classes do not say what they are about, so the column's name must.
-            values[f"about:{header}"] = _mapped(cells, lambda cell: "label")
+            values[f"about:{header}"] = mapped(cells, lambda cell: "label")
     if options.time_column is not None:
         header, cells = column(options.time_column, "--time-column")
         values[f"time:{header}"] = _times(cells, rows, f"{header} in {table.name}")
@@ -81,7 +81,7 @@ def value_columns(
     for name in options.covariates:
         header, cells = column(name, "--covariate")
         _refuse_identifiers(table, header, cells)
-        values[f"covariate:{header}"] = _mapped(cells, lambda cell: None if is_gap(cell) else cell)
+        values[f"covariate:{header}"] = mapped(cells, lambda cell: None if is_gap(cell) else cell)
     return values
 
 
@@ -133,7 +133,7 @@ def _times(cells: pl.Series, rows: Sequence[str], column: str) -> pl.Series:
 
 def _events(cells: pl.Series, rows: Sequence[str], column: str, censored: bool) -> pl.Series:
     known = _VITAL_STATUS | {word: str(int(yes != censored)) for word, yes in _YES_OR_NO.items()}
-    events = _mapped(cells, lambda cell: known.get(re.sub(",0+$", "", cell.casefold())))
+    events = mapped(cells, lambda cell: known.get(re.sub(",0+$", "", cell.casefold())))
     unread = (cells.is_not_null() & events.is_null()).arg_true()
     if odd := [f"{rows[at]} ({cells[at]})" for at in unread if not is_gap(cells[at])]:
         raise Refused(
@@ -141,7 +141,3 @@ def _events(cells: pl.Series, rows: Sequence[str], column: str, censored: bool) 
             "--event-column 1 is an event, and under --censored-column 1 is censored."
         )
     return events
-
-
-def _mapped(cells: pl.Series, function: Callable[[str], str | None]) -> pl.Series:
-    return pl.Series([cell and function(cell) for cell in cells], dtype=pl.String)

@@ -203,7 +203,7 @@ class Classification(Task):
         return f"No held-out case has the class {', '.join(absent)}." if absent else None
 
     def details(self, held_out: HeldOut, metrics: dict[str, Any]) -> dict[str, Any]:
-        size, first = len(self.classes), held_out[held_out.repeats == held_out.repeats.min()]
+        size, first = len(self.classes), held_out.first_repeat()
         labels = self.stratify(first.targets)
         metrics["classes"] = {n: {"n": (labels == at).sum()} for at, n in enumerate(self.classes)}
         for key in [key for key in metrics if key.startswith("class_")]:

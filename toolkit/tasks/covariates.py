@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
-from unicodedata import normalize
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 from formats.errors import Refused, listed
 from formats.model import Covariate
 from formats.tensors import Array
+from toolkit.tables.ids import spelling_key
 
 if TYPE_CHECKING:
     from toolkit.cohort.values import Values
@@ -26,7 +26,9 @@ _CODES_IF_REPEATED = (-9, -1, 99)
 
 def find_covariate(values: "Values", name: str) -> Covariate:
     """Numeric if its cells are numbers, and otherwise categorical."""
-    categories = {_key(cell): cell for cell in sorted(filter(None, values.text("covariate", name)))}
+    categories = {
+        spelling_key(cell): cell for cell in sorted(filter(None, values.text("covariate", name)))
+    }
     if len(categories) < 2:
         raise Refused(
             f"The covariate {name} has {'one value' if categories else 'no value'}. Leave it out."
@@ -114,10 +116,6 @@ def refuse_codes_for_missing(numbers: Array, ids: Sequence[str], column: str) ->
         )
 
 
-def _key(cell: str) -> str:
-    return "".join(normalize("NFKC", cell).casefold().split()).rstrip(".")
-
-
 def _numbers(values: "Values", covariate: Covariate) -> Array:
     numbers = values.numbers("covariate", covariate.name)
     refuse_codes_for_missing(numbers, values.ids, covariate.name)
@@ -125,13 +123,15 @@ def _numbers(values: "Values", covariate: Covariate) -> Array:
 
 
 def _categories(values: "Values", covariate: Covariate) -> Array:
-    number = {_key(name): code for code, name in enumerate(covariate.categories)}
+    number = {spelling_key(name): code for code, name in enumerate(covariate.categories)}
     cells = values.categories(covariate.name)
     pairs = zip(values.ids, cells, strict=True)
-    if unknown := [f"{name} ({cell})" for name, cell in pairs if cell and _key(cell) not in number]:
+    if unknown := [
+        f"{name} ({cell})" for name, cell in pairs if cell and spelling_key(cell) not in number
+    ]:
         raise Refused(
             f"The covariate {covariate.name} was {listed(covariate.categories, 20)} in training, "
             f"and is none of these for {listed(unknown)}. Use the same categories, or leave "
             "those cells blank."
         )
-    return np.array([number.get(_key(cell or ""), np.nan) for cell in cells])
+    return np.array([number.get(spelling_key(cell or ""), np.nan) for cell in cells])

@@ -161,13 +161,13 @@ class Survival(Task):
 
     def risk_groups(self, held_out: HeldOut) -> dict[str, Array]:
         """The targets of the low-risk and the high-risk group, in the first repeat."""
-        first = held_out[held_out.repeats == held_out.repeats.min()]
+        first = held_out.first_repeat()
         high = first.predictions[:, 0] > first.predictions[:, 1]
         return {"low": first.targets[~high], "high": first.targets[high]}
 
     def details(self, held_out: HeldOut, metrics: dict[str, Any]) -> dict[str, Any]:
         """The log-rank test needs independent rows, so slides of one patient have none."""
-        first = held_out.patients[held_out.repeats == held_out.repeats.min()]
+        first = held_out.first_repeat().patients
         if self.target.risk_cut is None or len(np.unique(first)) < len(first):
             return metrics
         groups = self.risk_groups(held_out)

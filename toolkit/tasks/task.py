@@ -39,6 +39,10 @@ class HeldOut:
     repeats: Indices
     sites: Sequence[str | None] | None = None
 
+    def first_repeat(self) -> Self:
+        """Each sample once."""
+        return self[self.repeats == self.repeats.min()]
+
     def __getitem__(self, rows: Array) -> Self:
         kept = np.arange(len(self.targets))[rows]
         arrays = {f.name: getattr(self, f.name)[kept] for f in fields(self) if f.name != "sites"}

@@ -40,15 +40,7 @@ PREDICT = Command(
             "labels": replace(
                 o.LABELS["labels"], help="A table of the slides' patients and covariates."
             ),
-            **o.pick(
-                o.LABELS,
-                "slide_column",
-                "patient_column",
-                "site_column",
-                "sheet",
-                "slide_table",
-                "patient_pattern",
-            ),
+            **o.PATIENTS,
             **_LEVEL,
             **o.SURVIVAL_AT,
         },

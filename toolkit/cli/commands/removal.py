@@ -7,16 +7,6 @@ from toolkit.cli.command import Command
 from toolkit.cli.logs import printable
 from toolkit.cli.options import Option
 
-_PATIENTS = (
-    "labels",
-    "slide_column",
-    "patient_column",
-    "site_column",
-    "sheet",
-    "slide_table",
-    "patient_pattern",
-)
-
 
 def _say_removed(removed: dict[str, list[str]]) -> None:
     for dataset, slides in removed.items():
@@ -34,7 +24,7 @@ REMOVE = Command(
             "slide": Option(str, "A slide's id.", "ID", repeatable=True),
             "patient": Option(str, "A patient's id: all their slides go.", "ID", repeatable=True),
         },
-        "Patients": o.pick(o.LABELS, *_PATIENTS),
+        "Patients": o.pick(o.LABELS, "labels", *o.PATIENTS),
     },
     finish=_say_removed,
 )
