@@ -9,11 +9,13 @@ from torch import Tensor
 _ROUNDS = 3.0 * 2**22  # in a float this large, the last bits hold the nearest integer
 
 
-def integer_product(x: Tensor, zero: int, weight: Tensor, steps: Tensor) -> Any:
-    """`(x - zero) @ (steps * weight).T` in fp32, for uint8 rows and a packed int8 matrix."""
+def integer_product(
+    x: Tensor, zero: int, weight: Tensor, steps: Tensor, dtype: torch.dtype = torch.float32
+) -> Any:
+    """`(x - zero) @ (steps * weight).T`, for uint8 rows and a packed int8 matrix."""
     zeros = torch.zeros(len(steps), dtype=torch.int64)
     return torch.ops.onednn.qlinear_pointwise(
-        x, 1.0, zero, weight, steps, zeros, None, 1.0, 0, torch.float32, "none", [], ""
+        x, 1.0, zero, weight, steps, zeros, None, 1.0, 0, dtype, "none", [], ""
     )
 
 
@@ -28,9 +30,12 @@ def products_saturate() -> bool:
     return not (found == 64 * 255 * 127).all()
 
 
-def row_steps(rows: Tensor, largest: int) -> Tensor:
+def row_steps(rows: Tensor, largest: float) -> Tensor:
     """For each row, the step at which its largest magnitude becomes `largest`."""
-    reach = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True))
+    if rows.dtype == torch.bfloat16:  # magnitudes sort as their bits do, which need no conversion
+        reach = (rows.view(torch.int16) & 0x7FFF).amax(1, keepdim=True).view(rows.dtype)
+    else:
+        reach = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True))
     return reach.clamp_(min=1e-20).div_(largest)
 
 

@@ -34,11 +34,18 @@ class OneDnnArithmetic(Arithmetic):
         """In bf16, two products of contiguous matrices take half the time of torch's kernel."""
         if queries.dtype != torch.bfloat16:
             return super().attend(queries, keys, values)
-        # A key that all tokens share does not change the softmax, and costs the scores precision.
-        keys = keys.contiguous()
-        keys = keys - keys.mean(2, keepdim=True)
-        scores: Tensor = (queries.contiguous() * queries.shape[-1] ** -0.5) @ keys.mT
-        return scores.softmax(-1) @ values.contiguous()
+        # One tile at a time, so that its scores stay in the cache.
+        tiles = [_attention(*tile) for tile in zip(queries, keys, values, strict=True)]
+        return torch.stack([tile.transpose(0, 1) for tile in tiles]).transpose(1, 2)
+
+
+def _attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    # A key that all tokens share does not change the softmax, and costs the scores precision.
+    keys = keys.contiguous()
+    keys = keys - keys.mean(1, keepdim=True)
+    scores: Tensor = (queries.contiguous() * queries.shape[-1] ** -0.5) @ keys.mT
+    # oneDNN's softmax takes half the time of torch's, even with the two copies.
+    return scores.to_mkldnn().softmax(-1).to_dense() @ values.contiguous()
 
 
 class BorrowedArithmetic(Arithmetic):

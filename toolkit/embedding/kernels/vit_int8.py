@@ -101,21 +101,19 @@ class _Int8(OneDnnArithmetic):
         weight_steps = row_steps(weight, 127)
         rounded = to_bytes(weight, weight_steps, 0, torch.int8)
         packed = torch.ops.onednn.qlinear_prepack(rounded, [ROWS, rounded.shape[1]])
-        key, gelu, rotation = (
-            weights.parts[0].data_ptr(),
-            weights.gelu,
-            self._rotation.to(self.dtype),
-        )
-        zero, weight_steps = 64 if products_saturate() else 128, weight_steps.flatten()
+        key, gelu = weights.parts[0].data_ptr(), weights.gelu
+        rotation, weight_steps = self._rotation.to(self.dtype), weight_steps.flatten()
+        zero = 64 if products_saturate() else 128
+        # A layer that widens feeds attention or a rotation. The others feed the residual stream.
+        dtype = self.dtype if len(weight) > weight.shape[1] else torch.float32
 
         def run(x: Tensor) -> Tensor:
             mean, output = self._thread.centres[key]
-            rows = _rotate(x.float().sub_(mean), rotation)
-            steps = row_steps(rows, zero - 1)
-            y = integer_product(
-                to_bytes(rows, steps, zero, torch.uint8), zero, packed, weight_steps
-            )
-            torch.addcmul(output, y, steps, out=y)
+            rows = _rotate(x.sub_(mean.to(x.dtype)), rotation)
+            steps = row_steps(rows, zero - 1.5)  # bf16 may round a step down
+            levels = to_bytes(rows.float(), steps.float(), zero, torch.uint8)
+            y = integer_product(levels, zero, packed, weight_steps, dtype)
+            torch.addcmul(output.to(dtype), y, steps.to(dtype), out=y)
             if gelu:
                 torch.ops.aten.gelu_(y, approximate=gelu)
             result: Tensor = y.view(*x.shape[:-1], -1)
@@ -124,10 +122,7 @@ class _Int8(OneDnnArithmetic):
         return run
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        layout = torch.contiguous_format
-        return super().attend(
-            *(x.to(self.dtype, memory_format=layout) for x in (queries, keys, values))
-        )
+        return super().attend(*(x.to(self.dtype) for x in (queries, keys, values)))
 
 
 def _hadamard() -> Tensor:
@@ -141,7 +136,7 @@ def _hadamard() -> Tensor:
 
 
 def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """As rows in fp32, padded to whole groups."""
+    """As rows, padded to whole groups."""
     if padding := -x.shape[-1] % GROUP:
         x = functional.pad(x, (0, padding))
-    return onednn_linear(x.reshape(-1, GROUP), rotation, None, None).view(-1, x.shape[-1]).float()
+    return onednn_linear(x.reshape(-1, GROUP), rotation, None, None).view(-1, x.shape[-1])
