@@ -30,7 +30,7 @@ from benchmarks.small_lesions import BAG, PATCH_PIXELS, compose
 from formats.dataset import Dataset
 from formats.run import read_model
 from tests.browser import chromium
-from toolkit.cohort.collection import entries_of
+from toolkit.cohort.opening import entries_of
 from toolkit.models.mil.guide import Guide
 from toolkit.models.mil.slide_model import SlideModel
 from toolkit.prototypes.kmeans import make_bag

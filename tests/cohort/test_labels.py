@@ -5,15 +5,17 @@ import pytest
 from formats.errors import Refused
 from toolkit.cohort.resolver import resolve
 from toolkit.cohort.samples import Sample, SampleSet
-from toolkit.tables.labels import LabelRow, LabelTable
+from toolkit.tables.labels import LabelTable
+from toolkit.tables.matching import match_rows
 from toolkit.tables.options import LabelOptions
+from toolkit.tables.rows import LabelRow
 
 BARCODE = "TCGA-B3-4103-01Z-00-DX1.76bba2e9-0a6d-460b-8ae8-c38a1109456e"
 
 
 def read_labels(path, slides, options=None):
     options = options or LabelOptions()
-    matches = LabelTable.read(path, options).match(slides)
+    matches = match_rows(LabelTable.read(path, options), slides)
     return resolve([SampleSet([Sample(id=name) for name in slides], matches)], options)
 
 

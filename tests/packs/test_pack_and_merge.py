@@ -11,7 +11,7 @@ from formats.model import ModelFile, ModelMetadata
 from formats.pack import Pack
 from formats.verify import verify
 from tests.support import bag_dataset, random_features, rows, tensors_of
-from toolkit.cohort.collection import open_collection
+from toolkit.cohort.opening import open_collection
 from toolkit.slides.options import Reading
 from toolkit.workflows.replay import NewData, replay
 from toolkit.workflows.sharing import merge, pack

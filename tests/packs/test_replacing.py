@@ -10,7 +10,7 @@ from formats.errors import Refused
 from formats.pack import Pack, write_pack
 from formats.verify import verify
 from tests.support import bag_dataset, random_features, rows
-from toolkit.cohort.collection import open_collection
+from toolkit.cohort.opening import open_collection
 from toolkit.packs import merging
 from toolkit.workflows.sharing import merge, pack
 from toolkit.workflows.train import train

@@ -19,7 +19,7 @@ from formats.pack import Entry, Pack, bag_checksum, write_pack
 from formats.run import read_model
 from tests.packs.keys import needs, public, signers_file, ssh_key
 from tests.support import flip_byte, tensors_of
-from toolkit.cohort.collection import open_collection
+from toolkit.cohort.opening import open_collection
 from toolkit.cohort.senders import senders
 from toolkit.workflows.inspection import DISCLOSURE, inspect, verify
 from toolkit.workflows.loading import load_bags

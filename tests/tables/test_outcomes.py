@@ -7,6 +7,7 @@ import xlsxwriter
 from formats.errors import Refused
 from toolkit.tables.ids import patient_key, site_key
 from toolkit.tables.labels import LabelTable
+from toolkit.tables.matching import match_rows
 from toolkit.tables.numbers import parse_numbers
 from toolkit.tables.options import LabelOptions
 from toolkit.tables.workbooks import refuse_hidden_rows
@@ -19,7 +20,7 @@ def numbers(*cells):
 def rows(columns, **options):
     ids = [f"s{n}" for n in range(len(next(iter(columns.values()))))]
     table = LabelTable.read(pl.DataFrame({"slide_id": ids, **columns}), LabelOptions(**options))
-    return list(table.match(ids).rows.values())
+    return list(match_rows(table, ids).rows.values())
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,9 @@ def test_rows_of_other_studies_and_totals_are_not_checked():
     table = pl.DataFrame(
         {"slide_id": ["a", "b", "Total"], "t": ["\uff15", "-3", "2"], "e": ["1", "0", "7"]}
     )
-    found = LabelTable.read(table, LabelOptions(time_column="t", event_column="e")).match(["a"])
+    found = match_rows(
+        LabelTable.read(table, LabelOptions(time_column="t", event_column="e")), ["a"]
+    )
     assert found.rows["a"].values == {"time:t": "5", "event:e": "1"}
 
 

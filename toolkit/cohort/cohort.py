@@ -12,7 +12,7 @@ from formats.errors import listed
 from formats.run import CohortSummary
 from formats.tensors import Array
 from toolkit.cohort.folds import Indices, codes
-from toolkit.tables.labels import LabelRow, is_measured
+from toolkit.tables.rows import LabelRow, is_measured
 
 log = logging.getLogger(__name__)
 

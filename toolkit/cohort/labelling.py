@@ -8,12 +8,15 @@ import numpy as np
 
 from formats.errors import Refused, listed
 from toolkit.cohort.cohort import Cohort
-from toolkit.cohort.collection import Collection, SlideEntry, check_one_key_a_site
+from toolkit.cohort.collection import Collection, SlideEntry
+from toolkit.cohort.combining import check_one_key_a_site
 from toolkit.cohort.fingerprints import Fingerprints
 from toolkit.cohort.resolver import resolve
 from toolkit.cohort.samples import Sample, SampleSet, Unlabelled
-from toolkit.tables.labels import LabelRow, LabelTable
+from toolkit.tables.labels import LabelTable
+from toolkit.tables.matching import match_rows
 from toolkit.tables.options import LabelOptions, TableSource
+from toolkit.tables.rows import LabelRow
 from toolkit.tables.workbooks import refuse_hidden_rows
 
 # Slides that are read only to show how far apart different slides lie.
@@ -42,7 +45,7 @@ def label_slides(
             read = LabelTable.read(table, options, needs_labels=needs_labels)
             if unlabelled == "keep_without_table":  # the table decides whose data leaves
                 refuse_hidden_rows(table)
-            matches = read.match(ids)
+            matches = match_rows(read, ids)
         sample_sets.append(SampleSet(samples, matches))
     twins = partial(_twins, entries) if drop_twins else None
     cohort = resolve(sample_sets, options, unlabelled=unlabelled, find_twins=twins)

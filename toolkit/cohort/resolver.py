@@ -16,9 +16,10 @@ from toolkit.cohort.folds import Indices
 from toolkit.cohort.patients import Claim, group_patients
 from toolkit.cohort.samples import Facts, SampleSet, Unlabelled, gather
 from toolkit.tables.ids import site_key, spelling_key, tcga_site
-from toolkit.tables.labels import LabelRow, Matches, is_measured
+from toolkit.tables.matching import Matches
 from toolkit.tables.options import LabelOptions
 from toolkit.tables.reading import column_key
+from toolkit.tables.rows import LabelRow, is_measured
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,8 @@ from typing import Literal
 
 from toolkit.cohort.patients import Claim
 from toolkit.tables.ids import find_pattern, is_placeholder, tcga_patient
-from toolkit.tables.labels import LabelRow, Matches
+from toolkit.tables.matching import Matches
+from toolkit.tables.rows import LabelRow
 
 #: Which unlabelled samples stay: none, all, or those of inputs that no table describes.
 Unlabelled = Literal["drop", "keep", "keep_without_table"]

@@ -16,9 +16,9 @@ from toolkit.cohort.agreement import (
     check_one_vocabulary,
 )
 from toolkit.cohort.classes import check_sources_agree, check_spellings
-from toolkit.tables.labels import LabelRow
 from toolkit.tables.numbers import is_number, parse_numbers
 from toolkit.tables.reading import column_key
+from toolkit.tables.rows import LabelRow
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,9 @@ from toolkit.batch.inputs import slide_id
 from toolkit.cohort.patients import Claim, group_patients
 from toolkit.cohort.samples import Sample, SampleSet, gather
 from toolkit.tables.ids import SlideFinder, patient_key, spelling_key
-from toolkit.tables.labels import LabelRow, LabelTable
+from toolkit.tables.labels import LabelTable
+from toolkit.tables.matching import match_rows
+from toolkit.tables.rows import LabelRow
 
 _OWN_ID = "its id"
 
@@ -43,7 +45,7 @@ def slides_of_patients(
     if not ids:
         return {name: [] for name in patients}, []
     samples = [_sample(records.get(name) or Record(slide_id=name)) for name in ids]
-    facts = gather(0, SampleSet(samples, table.match(ids) if table else None))
+    facts = gather(0, SampleSet(samples, match_rows(table, ids) if table else None))
     # A slide of which nothing is said is its own patient.
     claims = [list(fact.claims(pattern)) or [Claim(_OWN_ID, fact.sample.id)] for fact in facts]
     groups = group_patients(claims).tolist()

@@ -19,16 +19,10 @@ from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.keeping_out import keep_out
 from toolkit.batch.runner import Job, Outcome, SlideWork, Summary, run_batch
-from toolkit.cohort.collection import (
-    Collection,
-    SlideEntry,
-    combine,
-    entries_of,
-    open_input,
-    open_pack,
-    with_signers_checked,
-)
+from toolkit.cohort.collection import Collection, SlideEntry
+from toolkit.cohort.combining import combine
 from toolkit.cohort.labelling import label_slides
+from toolkit.cohort.opening import entries_of, open_input, open_pack, with_signers_checked
 from toolkit.packs import replacing
 from toolkit.packs.returning import returning
 from toolkit.tables.options import LabelOptions

@@ -24,8 +24,9 @@ from formats.records import MADE_WITH, Record, slide_key
 from formats.run import FOLDS, MODEL, is_run
 from toolkit.batch.memory import release_freed_memory
 from toolkit.cohort.cohort import CAUSES, Cohort
-from toolkit.cohort.collection import SlideEntry, open_collection
+from toolkit.cohort.collection import SlideEntry
 from toolkit.cohort.labelling import label_slides
+from toolkit.cohort.opening import open_collection
 from toolkit.packs import disclosure, lookup
 from toolkit.packs.history import place_in_history, removals_of_site
 from toolkit.packs.options import PackOptions

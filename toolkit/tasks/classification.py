@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from toolkit.cohort.values import Values
-    from toolkit.tables.labels import LabelRow
+    from toolkit.tables.rows import LabelRow
 
 log = logging.getLogger(__name__)
 

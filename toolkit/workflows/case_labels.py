@@ -11,9 +11,11 @@ from formats.errors import Refused, listed
 from formats.records import Record
 from formats.tensors import Array
 from toolkit.cohort.values import Values
-from toolkit.tables.labels import LabelRow, LabelTable, read_cells
+from toolkit.tables.labels import LabelTable, read_cells
+from toolkit.tables.matching import match_rows
 from toolkit.tables.options import LabelOptions, TableSource, parse_pairs
 from toolkit.tables.reading import column_key
+from toolkit.tables.rows import LabelRow
 from toolkit.tasks.targets import Targets
 from toolkit.tasks.task import Task
 
@@ -68,7 +70,7 @@ class CaseLabels:
         rows = [LabelRow(record.label, values=record.values) for record in records]
         if self.table:
             try:
-                matched = self.table.match(ids).rows
+                matched = match_rows(self.table, ids).rows
                 rows = [matched.get(name, LabelRow()) for name in ids]
             except Refused as error:
                 log.warning(f"The pages show no labels from the table: {error}")

@@ -20,15 +20,15 @@ from formats.recipe import Recipe, differences
 from formats.records import MADE_WITH
 from formats.run import is_run, read_header, read_metrics, read_model
 from formats.verify import verify as verify_data
-from toolkit.cohort.collection import open_collection
 from toolkit.cohort.fingerprints import Fingerprint
 from toolkit.cohort.labelling import label_slides
+from toolkit.cohort.opening import open_collection
 from toolkit.models.movl.settings import MOVL
 from toolkit.packs import disclosure
 from toolkit.packs.withdrawals import Today, withdrawn
 from toolkit.paths import Paths, StrPath, as_path, as_paths
-from toolkit.tables.labels import is_measured
 from toolkit.tables.options import LabelOptions, TableSource
+from toolkit.tables.rows import is_measured
 from toolkit.tasks.registry import task_of
 from toolkit.workflows.keywords import takes_options, with_options
 from toolkit.workflows.sealed import opens_packs

@@ -7,8 +7,8 @@ import numpy as np
 
 from formats.errors import Refused
 from formats.tensors import Array
-from toolkit.cohort.collection import open_collection
 from toolkit.cohort.labelling import label_slides
+from toolkit.cohort.opening import open_collection
 from toolkit.paths import Paths, as_paths
 from toolkit.tables.options import LabelOptions, TableSource
 from toolkit.workflows.keywords import takes_options, with_options

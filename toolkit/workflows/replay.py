@@ -14,7 +14,9 @@ from formats.files import digest
 from formats.model import ModelFile
 from formats.pack import is_pack
 from formats.recipe import Embedding, Recipe, Tiling, join
-from toolkit.cohort.collection import Collection, combine, open_input
+from toolkit.cohort.collection import Collection
+from toolkit.cohort.combining import combine
+from toolkit.cohort.opening import open_input
 from toolkit.slides.options import Reading
 
 if TYPE_CHECKING:

@@ -14,8 +14,9 @@ from formats.files import refuse_foreign, write_bytes
 from formats.pack import is_pack
 from formats.run import is_evaluation, is_run
 from formats.tensors import Array
-from toolkit.cohort.collection import Collection, open_collection
+from toolkit.cohort.collection import Collection
 from toolkit.cohort.labelling import label_slides
+from toolkit.cohort.opening import open_collection
 from toolkit.paths import Paths, StrPath, as_path, as_paths
 from toolkit.report import bags, runs, slides
 from toolkit.report.page import Page

@@ -18,7 +18,8 @@ from formats.recipe import Clustering, Recipe, validate
 from formats.run import is_run, read_header, read_metrics, read_model
 from formats.run_writer import RunWriter
 from toolkit.batch.memory import cache_budget
-from toolkit.cohort.collection import SlideEntry, open_input
+from toolkit.cohort.collection import SlideEntry
+from toolkit.cohort.opening import open_input
 from toolkit.cohort.protocol import Protocol
 from toolkit.cohort.sources import Sources
 from toolkit.cohort.splits import require_sites

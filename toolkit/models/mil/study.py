@@ -12,9 +12,10 @@ from formats.model import Covariate, ModelFile
 from formats.recipe import ENCODER_SAW, Recipe, join
 from toolkit.batch.memory import cache_budget
 from toolkit.cohort.cohort import Cohort
-from toolkit.cohort.collection import SlideEntry, open_collection
+from toolkit.cohort.collection import SlideEntry
 from toolkit.cohort.folds import Split
 from toolkit.cohort.labelling import label_slides
+from toolkit.cohort.opening import open_collection
 from toolkit.cohort.protocol import Protocol
 from toolkit.cohort.seen import saw_patient, saw_slides
 from toolkit.cohort.sources import Sources

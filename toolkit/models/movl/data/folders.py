@@ -12,9 +12,10 @@ from toolkit.models.movl.data import tables
 from toolkit.models.movl.data.images import Images
 from toolkit.models.movl.data.pixels import IMAGE_SUFFIXES, decode
 from toolkit.models.movl.settings import CAMELYON17_BATCH_SIZE
-from toolkit.tables.labels import LabelRow
+from toolkit.tables.matching import match_rows
 from toolkit.tables.options import LabelOptions, TableSource
 from toolkit.tables.reading import column_key
+from toolkit.tables.rows import LabelRow
 
 _ARCHIVE_LITTER = "__MACOSX"
 
@@ -51,7 +52,7 @@ def open_folder(folder: Path, labels: TableSource | None, options: LabelOptions)
         for name, path, split in zip(ids, paths, _split_folders(folder, paths), strict=True)
     ]
     if table and labels is not None:
-        matches = tables.with_roles(table, options).match(ids, _without_suffix)
+        matches = match_rows(tables.with_roles(table, options), ids, _without_suffix)
         return replace(images, samples=samples, matches=matches)
     if not any(sample.carried.label for sample in samples):
         raise Refused(

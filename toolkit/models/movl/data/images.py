@@ -14,7 +14,7 @@ from toolkit.cohort.fingerprints import Fingerprint
 from toolkit.cohort.samples import Sample
 from toolkit.models.movl.data.pixels import FULL_WHITE
 from toolkit.models.movl.data.reading import Read
-from toolkit.tables.labels import Matches
+from toolkit.tables.matching import Matches
 
 _IMAGES_A_TASK = 256
 

@@ -13,7 +13,7 @@ from formats.tensors import Array
 from toolkit.cohort.samples import Sample
 from toolkit.models.movl.data.images import Images
 from toolkit.models.movl.data.pixels import as_rgb
-from toolkit.tables.labels import LabelRow
+from toolkit.tables.rows import LabelRow
 
 SPLITS = ("train", "val", "test")
 

@@ -7,7 +7,8 @@ import polars as pl
 
 from formats.errors import Refused
 from toolkit.tables.ids import SlideFinder, check_leading_zeros
-from toolkit.tables.labels import LabelTable, Matches, read_cells
+from toolkit.tables.labels import LabelTable, read_cells
+from toolkit.tables.matching import Matches, match_rows
 from toolkit.tables.options import LabelOptions, TableSource
 from toolkit.tables.reading import Table
 
@@ -52,9 +53,8 @@ def match_camelyon17(table: Table, ids: Sequence[str], options: LabelOptions) ->
         site="center",
         split=pl.col("center").replace_strict(_WILDS_HOSPITALS, default=inside),
     )
-    return LabelTable(table, roles, {"slide": "patient, node, x_coord, y_coord"} | headers).match(
-        ids
-    )
+    headers = {"slide": "patient, node, x_coord, y_coord"} | headers
+    return match_rows(LabelTable(table, roles, headers), ids)
 
 
 def tile_id(slide: str, x: object, y: object) -> str:
@@ -75,7 +75,7 @@ def match_tiles(
     by_tile = replace(
         labels, roles=labels.roles.with_columns(slide=pl.Series(names, dtype=pl.String))
     )
-    return by_tile.match(ids, slide_of=dict(zip(ids, slides, strict=True)))
+    return match_rows(by_tile, ids, slide_of=dict(zip(ids, slides, strict=True)))
 
 
 def _whole_numbers(table: Table, names: Sequence[str]) -> pl.DataFrame:

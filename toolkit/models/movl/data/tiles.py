@@ -24,8 +24,9 @@ from toolkit.models.movl.data import tables
 from toolkit.models.movl.data.images import Images
 from toolkit.models.movl.data.pixels import decode
 from toolkit.models.movl.seen import overview_fingerprint
-from toolkit.tables.labels import LabelRow
+from toolkit.tables.matching import match_rows
 from toolkit.tables.options import LabelOptions, Renames, TableSource
+from toolkit.tables.rows import LabelRow
 from toolkit.tiling.annotations import annotate, annotated_classes
 from toolkit.tiling.regions import find_regions
 
@@ -97,7 +98,7 @@ def open_tiles(
             matches = tables.match_tiles(table, ids, slides, options)
         else:
             roles = tables.with_roles(table, options, needs_labels=annotations is None)
-            matches = roles.match(list(by_slide))
+            matches = match_rows(roles, list(by_slide))
     samples = [
         Sample(id=name, carried=LabelRow(label), names=(slide,), slide=slide)
         for name, slide, label in zip(ids, slides, classes, strict=True)
