@@ -17,7 +17,8 @@ from benchmarks.slides import slide_with
 from formats.bag import Bag
 from formats.dataset import OVERLAY, Dataset, slide_folder
 from formats.envelope import Seal
-from formats.pack import Entry, Index, bag_checksum, write_pack
+from formats.pack import Entry, Index, bag_checksum
+from formats.pack_writer import write_pack
 from formats.recipe import Clustering, Imported, Recipe
 from formats.writer import DatasetWriter
 

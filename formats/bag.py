@@ -1,5 +1,6 @@
 """A prototype bag: a slide as a few weighted means of its tiles' features."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Self
 
@@ -73,4 +74,11 @@ class Bag:
 
 def canonical_order(prototypes: Array, counts: Array) -> list[int]:
     """Most tiles first. Equal counts are ordered by the prototypes' values."""
-    return sorted(range(len(counts)), key=lambda row: (-counts[row], prototypes[row].tolist()))
+    sizes = counts.tolist()
+    occurrences = Counter(sizes)
+
+    def key(row: int) -> tuple[int, list[float]]:
+        is_tied = occurrences[sizes[row]] > 1  # listing a row's values is the slow part
+        return -sizes[row], prototypes[row].tolist() if is_tied else []
+
+    return sorted(range(len(sizes)), key=key)

@@ -5,35 +5,30 @@ import itertools
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from formats import tensors
 from formats.bag import Bag
 from formats.commands import remove_command, step_command
-from formats.errors import Refused, SlideError, StorageError, require_exists
-from formats.files import digest, parse_json, sha256
+from formats.errors import UNAVAILABLE, Refused, SlideError, require_exists
+from formats.files import digest, parse_json, read_documents, sha256
 from formats.paths import fetched, follow_link, in_bucket, map_at
 from formats.read_ahead import ReadAhead
 from formats.records import (
-    KEY_DIGITS,
     File,
     Header,
     Kind,
     Outdated,
     Record,
-    Removal,
     Roster,
     Upstream,
-    id_hash,
     signature,
     slide_key,
 )
+from formats.removed import Removed
 from formats.shards import Tiles, read_shard
 from formats.tensors import Tensors
-
-T = TypeVar("T")
 
 HEADER = "dataset.json"
 MANIFEST = "manifest.parquet"
@@ -41,7 +36,6 @@ DATA_FILES = {"features": "features.safetensors", "bags": "bag.safetensors"}
 OVERLAY = "overlay.jpg"
 ASSIGNMENTS = "assignments.safetensors"
 GUIDE = "guide.safetensors"
-_INPUT_AWAY = (OSError, Refused, StorageError)  # a dataset is usable without its input
 
 
 def is_dataset(path: Path) -> bool:
@@ -66,50 +60,6 @@ def why_outdated(note: Outdated) -> str:
     return f"Its input has changed, so its earlier result is kept but not used. {cause}"
 
 
-class Removed:
-    """What has been taken out of a dataset. A removal counts from when its file is written."""
-
-    def __init__(self, dataset: Path) -> None:
-        self.removals = _documents(dataset / "removed", Removal, "removal")
-        self.contents = {c: path for path, each in self.removals.items() for c in each.contents}
-        self._slides = {s: path for path, each in self.removals.items() for s in each.slides}
-        self._patients = {p: path for path, each in self.removals.items() for p in each.patients}
-        self._key_ends = {slide[:KEY_DIGITS] for slide in self._slides}
-
-    def __bool__(self) -> bool:
-        return bool(self.removals)
-
-    def __contains__(self, slide_id: str) -> bool:
-        return bool(self._slides) and id_hash(slide_id) in self._slides
-
-    def has_patient(self, name: str) -> bool:
-        return id_hash(name) in self._patients
-
-    def covering(self, slide_id: str, patient_names: Collection[str | None]) -> Path | None:
-        """The removal that keeps out this slide, or its patient."""
-        if not self:
-            return None
-        by_patient = (
-            self._patients.get(id_hash(name)) for name in sorted(filter(None, patient_names))
-        )
-        return self._slides.get(id_hash(slide_id)) or next(filter(None, by_patient), None)
-
-    def owns(self, path: Path) -> bool:
-        """Whether a record, note or slide folder is that of a removed slide."""
-        return bool(self) and path.name.removesuffix(".json")[-KEY_DIGITS:] in self._key_ends
-
-
-def _documents(folder: Path, shape: type[T], kind: str) -> dict[Path, T]:
-    def read(path: Path) -> T | None:
-        with contextlib.suppress(FileNotFoundError):  # another call has dealt with it meanwhile
-            return parse_json(path.read_bytes(), shape, kind, path)
-        return None
-
-    paths = sorted(folder.glob("*.json"))
-    found = zip(paths, map_at(folder, read, paths), strict=True)
-    return {path: document for path, document in found if document is not None}
-
-
 class Dataset:
     """A tile, feature or bag dataset. Data is checked against its checksum as it is read.
 
@@ -129,7 +79,7 @@ class Dataset:
         self.path, self.kind, self.recipe = path, header.kind, header.recipe
         self._only = None if only is None else set(only)
 
-    def afresh(self) -> "Dataset":
+    def reopen(self) -> "Dataset":
         """The same dataset, of which nothing has been read but its header, which never changes."""
         fresh = object.__new__(Dataset)
         fresh.path, fresh.kind, fresh.recipe = self.path, self.kind, self.recipe
@@ -156,7 +106,7 @@ class Dataset:
 
     def notes(self) -> dict[str, Outdated]:
         """Every note in `outdated/`. One applies only to the record with its `source`."""
-        notes = _documents(self.path / "outdated", Outdated, "outdated")
+        notes = read_documents(self.path / "outdated", Outdated, "outdated")
         return {note.slide_id: note for note in notes.values()}
 
     @cached_property
@@ -179,13 +129,13 @@ class Dataset:
         }
 
     def rosters(self) -> dict[Path, Roster]:
-        return _documents(self.path / "rosters", Roster, "roster")
+        return read_documents(self.path / "rosters", Roster, "roster")
 
     @cached_property
     def _rosters(self) -> dict[Path, Roster]:
         return self.rosters()
 
-    def is_owed(self, slide_id: str) -> bool:
+    def is_pending(self, slide_id: str) -> bool:
         """Whether a slide has yet to be tried on its present input."""
         if slide_id in self.removed or (self._only is not None and slide_id not in self._only):
             return False
@@ -195,62 +145,68 @@ class Dataset:
 
     def unfinished(self) -> list[str]:
         """A sentence for each reason why this dataset is not a whole and current result."""
-        reasons, rosters = [], self._rosters
-        for path, roster in rosters.items():
-            owed = [list(filter(self.is_owed, shard)) for shard in roster.shards]
-            if slides := [slide for shard in owed for slide in shard]:
-                names = ", ".join(f"{i}/{len(owed)}" for i, shard in enumerate(owed) if shard)
-                state = "outdated in" if slides[0] in self.outdated else "missing from"
-                reasons.append(
-                    f"{len(slides)} slides, such as {slides[0]}, are {state} shard {names}. "
-                    f"Run that step again to finish, or delete {path} to go on without them."
-                )
-        if not rosters and not self.stored and not self.removed:
+        reasons = [self._describe_pending(path, roster) for path, roster in self._rosters.items()]
+        if not self._rosters and not self.stored and not self.removed:
             reasons.append("It has no slide yet. Run the step that started it again.")
-        if behind := self.behind_input:
-            slide, chain = min(behind.items(), key=lambda item: item[0])
-            steps = [
-                step_command(source.path, made.path, made.recipe)
-                for source, made in itertools.pairwise(chain)
-            ]
-            reasons.append(
-                f"{len(behind)} slides, such as {slide}, have changed in {chain[0].path} since "
-                f"they were made. Run {', then '.join(steps)}."
-            )
-        if lost := self.lost_from_input():
-            reasons.append(lost)
-        return reasons
+        reasons += [self._describe_changed_upstream(), self.describe_removed_upstream()]
+        return [reason for reason in reasons if reason]
+
+    def _describe_pending(self, path: Path, roster: Roster) -> str | None:
+        shards = [list(filter(self.is_pending, shard)) for shard in roster.shards]
+        slides = [slide for shard in shards for slide in shard]
+        if not slides:
+            return None
+        names = ", ".join(f"{i}/{len(shards)}" for i, shard in enumerate(shards) if shard)
+        state = "outdated in" if slides[0] in self.outdated else "missing from"
+        return (
+            f"{len(slides)} slides, such as {slides[0]}, are {state} shard {names}. "
+            f"Run that step again to finish, or delete {path} to go on without them."
+        )
+
+    def _describe_changed_upstream(self) -> str | None:
+        if not self.changed_upstream:
+            return None
+        slide = min(self.changed_upstream)
+        chain = self.changed_upstream[slide]
+        steps = [
+            step_command(source.path, made.path, made.recipe)
+            for source, made in itertools.pairwise(chain)
+        ]
+        return (
+            f"{len(self.changed_upstream)} slides, such as {slide}, have changed in "
+            f"{chain[0].path} since they were made. Run {', then '.join(steps)}."
+        )
 
     @cached_property
     def inputs(self) -> list["Dataset"]:
         """The datasets that this one was made from, as far as they are still at hand."""
         found = []
         for upstream in dict.fromkeys(roster.upstream for roster in self._rosters.values()):
-            with contextlib.suppress(*_INPUT_AWAY):
+            with contextlib.suppress(*UNAVAILABLE):
                 if source := self._input(upstream):
                     found.append(source)
         return found
 
     @cached_property
-    def behind_input(self) -> dict[str, list["Dataset"]]:
+    def changed_upstream(self) -> dict[str, list["Dataset"]]:
         """The slides that have changed in an earlier dataset, with each from there to this one."""
         results = {name: r for name, r in self.records.items() if r.status != "failed"}
         changed, confirmed = {}, set()
         for source in self.inputs:
-            with contextlib.suppress(*_INPUT_AWAY):
+            with contextlib.suppress(*UNAVAILABLE):
                 for name in results.keys() & source.records.keys():
                     if signature(source.records[name]) != results[name].source:
                         changed[name] = [source, self]
-                    elif name in source.behind_input:
-                        changed[name] = [*source.behind_input[name], self]
+                    elif name in source.changed_upstream:
+                        changed[name] = [*source.changed_upstream[name], self]
                     else:
                         confirmed.add(name)
         return {name: chain for name, chain in changed.items() if name not in confirmed}
 
-    def lost_from_input(self) -> str | None:
+    def describe_removed_upstream(self) -> str | None:
         """A sentence on the slides that were removed from an earlier dataset, and are here."""
-        for chain in self._lineages():
-            with contextlib.suppress(*_INPUT_AWAY):
+        for chain in self._input_chains():
+            with contextlib.suppress(*UNAVAILABLE):
                 if chain[0].removed and (lost := [n for n in self.stored if n in chain[0].removed]):
                     return (
                         f"{len(lost)} slides, such as {lost[0]}, were removed from {chain[0].path} "
@@ -259,10 +215,10 @@ class Dataset:
                     )
         return None
 
-    def _lineages(self) -> Iterator[list["Dataset"]]:
+    def _input_chains(self) -> Iterator[list["Dataset"]]:
         for source in self.inputs:
             yield [source, self]
-            yield from ([*chain, self] for chain in source._lineages())
+            yield from ([*chain, self] for chain in source._input_chains())
 
     def _input(self, upstream: Upstream | None) -> "Dataset | None":
         if upstream is None or upstream.location != location(self.path):
@@ -281,8 +237,8 @@ class Dataset:
                 f"{self.path} holds {self.kind}, and this step takes {' or '.join(kinds)}. "
                 "The steps run in the order tile, embed, cluster, train."
             )
-        if owed := self.unfinished():
-            raise Refused(f"{self.path} is unfinished: {' '.join(owed)}")
+        if reasons := self.unfinished():
+            raise Refused(f"{self.path} is unfinished: {' '.join(reasons)}")
         return self
 
     def checked(self, record: Record, file: File, *, fetch: bool = False) -> Path:
@@ -327,8 +283,7 @@ class Dataset:
 
     def bag(self, record: Record) -> Bag:
         bag = Bag.from_tensors(self.tensors(record))
-        k = self.recipe.clustering.k if self.recipe.clustering else 0
-        bag.check(dim=self.recipe.dim, k=k, n_tiles=record.n_tiles)
+        bag.check(dim=self.recipe.dim, k=self.recipe.k, n_tiles=record.n_tiles)
         return bag
 
     def tiles(self, record: Record) -> Iterator[Tiles]:

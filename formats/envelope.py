@@ -18,7 +18,7 @@ from formats.files import atomic
 from formats.keys import Keyring, keyring, private_key, public_keys
 from formats.records import Count
 from formats.signatures import Signature
-from formats.tensors import MAX_HEADER_BYTES, Array, Tensors
+from formats.tensors import DTYPES, MAX_HEADER_BYTES, Array, Tensors, opens_with_tag
 from formats.version import check_tag, tag
 
 CHECKSUM, SIGNATURE = "sha256", "signature"
@@ -38,8 +38,7 @@ class Place(Struct, frozen=True):
 
     @property
     def type(self) -> np.dtype[np.generic]:
-        name = self.dtype
-        return np.dtype("?" if name == "BOOL" else f"<{name[0].lower()}{int(name[1:]) // 8}")
+        return np.dtype(DTYPES[self.dtype])
 
 
 @dataclass(frozen=True)
@@ -117,9 +116,9 @@ def _header(metadata: dict[str, str], tensors: Mapping[str, Outgoing]) -> bytes:
     end = 0
     for name, tensor in tensors.items():
         kind, size = tensor.dtype.kind.upper(), tensor.dtype.itemsize
-        offsets = end, (end := end + size * math.prod(tensor.shape))
+        start, end = end, end + size * math.prod(tensor.shape)
         dtype = cast(_TypeName, "BOOL" if kind == "B" else f"{kind}{8 * size}")
-        header[name] = Place(dtype, tensor.shape, offsets)
+        header[name] = Place(dtype, tensor.shape, (start, end))
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
@@ -135,7 +134,7 @@ def has_kind(path: Path, kind: str) -> bool:
     if not path.is_file():
         return False
     with open_plain(path, keyring()) as file:
-        return f'"protobag-{kind}/'.encode() in file.read(64)
+        return opens_with_tag(file, kind)
 
 
 def stamp(path: Path) -> str:
@@ -193,8 +192,9 @@ class Envelope:
         self.places = dict(sorted(places.items(), key=lambda item: item[1].data_offsets))
         self.start, end = 8 + size, 0
         for name, place in self.places.items():
-            expected = end, (end := end + place.type.itemsize * math.prod(place.shape))
-            if place.data_offsets != expected or math.prod(n or 1 for n in place.shape) >> 48:
+            start, end = end, end + place.type.itemsize * math.prod(place.shape)
+            is_absurd = math.prod(n or 1 for n in place.shape) >= 1 << 48  # even if it is empty
+            if place.data_offsets != (start, end) or is_absurd:
                 raise self.damaged(f"the tensor {name!r:.40} does not fit its place")
         if self.start + end > self.path.stat().st_size:
             raise self.damaged("its header lists more bytes than it has")
@@ -209,24 +209,3 @@ class Envelope:
             self._total.update(chunk)
         if keep:
             self.tensors[name] = data.view(place.type).reshape(place.shape)
-
-
-@dataclass(frozen=True)
-class PackedModel:
-    """A packed run's tensors, whose signature has been checked, and who says they sent it."""
-
-    tensors: Tensors
-    site: str | None
-    signature: Signature | None
-    encrypted: bool
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        found = Envelope(path, "model")
-        if found.checksum is not None and not found.intact:
-            raise found.damaged("it does not match its checksum")
-        site = found.metadata.get("site")
-        if site is not None and not site.isprintable():
-            raise found.damaged("its site has no name")
-        signature = signatures.checked(found.signature, site, path)
-        return cls(found.tensors, site, signature, found.encrypted)

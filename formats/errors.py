@@ -16,6 +16,10 @@ class StorageError(Exception):
     """An object store has stopped serving. Not an OSError, which would pass for a missing file."""
 
 
+# What reading an earlier dataset or pack may raise. A dataset is usable without its inputs.
+UNAVAILABLE = (OSError, Refused, StorageError)
+
+
 def listed(names: Iterable[str], limit: int = 5) -> str:
     """The first few names, for a message."""
     names = list(names)

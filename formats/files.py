@@ -13,6 +13,7 @@ import msgspec
 
 from formats.errors import Refused
 from formats.machine import machine
+from formats.paths import map_at
 from formats.storage.path import BucketPath
 from formats.version import check_tag
 
@@ -111,7 +112,7 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def seal(path: Path) -> tuple[int, str]:
+def stored_checksum(path: Path) -> tuple[int, str]:
     """The size and SHA-256 of a file that we have just written, once it is safely stored."""
     if isinstance(path, BucketPath):
         size, stated = path.bucket.stated_checksum(path.key)
@@ -123,3 +124,16 @@ def seal(path: Path) -> tuple[int, str]:
 def digest(value: object) -> str:
     """A short, stable name for any JSON-like value."""
     return hashlib.sha256(msgspec.json.encode(value, order="deterministic")).hexdigest()[:16]
+
+
+def read_documents(folder: Path, shape: type[T], kind: str) -> dict[Path, T]:
+    """Every JSON document in a folder, by its path."""
+
+    def read(path: Path) -> T | None:
+        with contextlib.suppress(FileNotFoundError):  # another call has dealt with it meanwhile
+            return parse_json(path.read_bytes(), shape, kind, path)
+        return None
+
+    paths = sorted(folder.glob("*.json"))
+    found = zip(paths, map_at(folder, read, paths), strict=True)
+    return {path: document for path, document in found if document is not None}

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from formats import envelope
 from formats.dataset import Dataset, location
-from formats.errors import Refused, StorageError
+from formats.errors import UNAVAILABLE
 from formats.files import parse_json
 from formats.pack import Provenance
 from formats.paths import follow_link, link_to
@@ -67,7 +67,7 @@ def unfinished(dataset: Dataset, within: frozenset[Path] = frozenset()) -> list[
     for each in merged.inputs:
         if each.path is None or (source := follow_link(dataset.path, each.path)) in within:
             continue
-        with contextlib.suppress(OSError, Refused, StorageError):  # it is usable without them
+        with contextlib.suppress(*UNAVAILABLE):
             if change := _change(each, source, dataset, within | {source}):
                 reasons.append(f"{change} `toolkit merge {source} --out {dataset.path}`.")
     return list(dict.fromkeys(reasons))

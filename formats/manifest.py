@@ -47,8 +47,9 @@ def rebuild(path: Path) -> None:
     known: _Known = {}
     dataset, written_notes = Dataset(path), None
     while True:
-        changed = _look_again(dataset := dataset.afresh(), known)
-        if (notes := dataset.notes()) == written_notes and not changed:
+        dataset = dataset.reopen()
+        changed, notes = _refresh(dataset, known), dataset.notes()
+        if not changed and notes == written_notes:
             return
         table = tabulate(dataset.kind, (record for _, record in known.values()), notes)
         with atomic(path / MANIFEST) as temporary:
@@ -56,7 +57,7 @@ def rebuild(path: Path) -> None:
         written_notes = notes
 
 
-def _look_again(dataset: Dataset, known: _Known) -> bool:
+def _refresh(dataset: Dataset, known: _Known) -> bool:
     """Bring `known` up to date, and say whether it has changed. Only new versions are parsed."""
 
     def look(path: Path) -> bool:

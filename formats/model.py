@@ -19,6 +19,7 @@ from formats.tensors import Tensors
 from formats.version import tag
 
 _GUIDE, _SITE = "guide.", "site."
+_SKETCH_WIDTH = 32
 
 
 class Target(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -108,9 +109,7 @@ class ModelFile:
         metadata = parse_json(document, ModelMetadata, "model", path)
         if not all(np.isfinite(array).all() for array in body.values()):
             raise Refused(f"{path} has non-finite weights. Train the model again.")
-        sizes, sketches = (body.get(f"seen.{name}", ()) for name in ("sizes", "sketches"))
-        shapes = np.shape(sizes), np.shape(sketches), np.ndim(body.get("seen", ()))
-        if shapes not in (((0,), (0,), 1), ((np.size(sizes),), (np.size(sizes), 32), 1)):
+        if not _has_sound_fingerprints(body):
             raise Refused(f"{path} has a damaged list of training slides. Copy it again.")
         hashes = frozenset(patients.tobytes().decode(errors="replace").split())
         sites = frozenset(entry for entry in hashes if entry.startswith(_SITE))
@@ -165,3 +164,11 @@ def _checksum(body: Tensors) -> bytes:
         total.update(f"{name} {array.dtype} {array.shape}".encode())
         total.update(array.tobytes())
     return total.digest()
+
+
+def _has_sound_fingerprints(body: Tensors) -> bool:
+    """The training slides' hashes are a vector, and each of their sizes has a sketch."""
+    sizes, sketches = (np.shape(body.get(f"seen.{name}", ())) for name in ("sizes", "sketches"))
+    if np.ndim(body.get("seen", ())) != 1 or len(sizes) != 1:
+        return False
+    return sketches == (*sizes, _SKETCH_WIDTH) or sizes == sketches == (0,)

@@ -3,18 +3,17 @@
 import hashlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, BinaryIO
 
-import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
 from formats import envelope, signatures, tensors
 from formats.bag import Bag
-from formats.envelope import Envelope, Outgoing, Seal
+from formats.envelope import Envelope
 from formats.errors import Refused, SlideError
 from formats.files import parse_json
 from formats.recipe import ENCODER_SAW, Recipe
@@ -27,7 +26,7 @@ MAX_PACK_BYTES = 16 << 30
 KEY_ID = "key_id"  # the detail that carries a pack's `key_id` into a merged dataset
 Site = Annotated[str, Meta(pattern=r"^[^/\x00-\x1f]{1,100}$")]
 PackId = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
-_LARGE = ("prototypes", "exemplars")
+LARGE_TENSORS = ("prototypes", "exemplars")
 
 
 class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -94,49 +93,6 @@ def bag_checksum(bag: Bag) -> str:
     return hashlib.sha256(b"".join(a.tobytes() for a in bag.tensors().values())).hexdigest()
 
 
-def write_pack(
-    path: Path,
-    index: Index,
-    bags: Sequence[Bag],
-    *,
-    load: Callable[[Entry], Bag] | None = None,
-    seal: Seal | None = None,
-) -> None:
-    """Write an index and its bags.
-
-    With `load`, `bags` need only their counts and spread: the rest is loaded as it is written.
-    """
-    document = msgspec.json.encode(index)
-    try:
-        msgspec.json.decode(document, type=Index)
-    except msgspec.ValidationError as error:
-        raise Refused(
-            f"{path} cannot be written: {error}. Shorten or simplify that name."
-        ) from error
-    rows, dim = sum(entry.rows for entry in index.slides), index.recipe.dim or 0
-    exemplar_rows = sum(entry.exemplar_rows for entry in index.slides)
-    if 4 * dim * (rows + exemplar_rows) + 12 * rows + len(document) > 0.999 * MAX_PACK_BYTES:
-        raise Refused(f"{path} would be past the limit of 16 GiB for a pack. Send it in parts.")
-
-    def pieces(name: str) -> Iterator[Array]:
-        for entry, given in zip(index.slides, bags, strict=True):
-            bag = load(entry) if load else given
-            if bag_checksum(bag) != entry.sha256:
-                raise Refused(f"The bags changed while {path} was written. Pack them again.")
-            if (piece := getattr(bag, name)) is not None:
-                yield piece
-
-    parts = {
-        "counts": Outgoing(np.dtype(np.int64), (rows,), (bag.counts for bag in bags)),
-        "spread": Outgoing(np.dtype(np.float32), (rows,), (bag.spread for bag in bags)),
-        "index": Outgoing.of(np.frombuffer(document, np.uint8)),
-    }
-    for name, count in zip(_LARGE, (rows, exemplar_rows), strict=True):
-        if count:
-            parts[name] = Outgoing(np.dtype(np.float32), (count, dim), pieces(name))
-    envelope.write(path, "pack", parts, seal or Seal())
-
-
 class Pack:
     """An opened pack. It is untrusted: call `require_whole` before using its bags.
 
@@ -153,19 +109,19 @@ class Pack:
         if path.stat().st_size > MAX_PACK_BYTES:
             raise Refused(f"{path} is past the limit of 16 GiB for a pack. Send it in parts.")
         self.path, self.stamp = path, envelope.stamp(path)
-        self.envelope = found = Envelope(path, "pack", skip=_LARGE if streamed else ())
+        self.envelope = found = Envelope(path, "pack", skip=LARGE_TENSORS if streamed else ())
         document = found.tensors.get("index", np.empty(0)).tobytes()
         self.index = index = parse_json(document, Index, "pack", path)
         self.recipe, self.bags = index.recipe, _Bags(found, index.slides)
+        signature = None
+        if found.intact:  # `damage` has more to say of a file that misses its checksum
+            signature = signatures.checked(found.signature, index.site, path)
         self.provenance = Provenance(
             site=index.site,
             id=index.id or (found.checksum or "")[:16],
             tells_order=index.id is not None,
             replaces=index.replaces,
-            # `damage` has more to say of a file that misses its checksum.
-            signature=signatures.checked(found.signature, index.site, path)
-            if found.intact
-            else None,
+            signature=signature,
         )
 
     @cached_property
@@ -190,11 +146,11 @@ class Pack:
 
     def damage(self) -> list[str]:
         """Each damaged slide by name, and whether the file as a whole has changed."""
-        found, k = [], self.recipe.clustering.k if self.recipe.clustering else 0
+        found = []
         for entry in self.index.slides:
             try:
                 bag = self.bags.checked(entry.slide_id)
-                bag.check(dim=self.recipe.dim, k=k, n_tiles=entry.n_tiles)
+                bag.check(dim=self.recipe.dim, k=self.recipe.k, n_tiles=entry.n_tiles)
             except SlideError as error:
                 found.append(f"{entry.slide_id}: {error}")
         if not self.envelope.intact:

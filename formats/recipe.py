@@ -106,6 +106,11 @@ class Recipe(Struct, frozen=True, kw_only=True):
         source = self.embedding or self.imported
         return source.dim if source else None
 
+    @property
+    def k(self) -> int:
+        """The most prototypes in a bag, or 0 where there are no bags."""
+        return self.clustering.k if self.clustering else 0
+
     def fingerprint(self) -> dict[str, object]:
         """The fields that must be equal for data to be comparable. None is unknown."""
         fields = _pick(self.tiling, "mpp", "size", "codec", "colour")

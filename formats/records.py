@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Container
 from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -99,6 +100,10 @@ class Roster(Struct, frozen=True, kw_only=True):
     @property
     def slide_ids(self) -> set[str]:
         return {slide_id for shard in self.shards for slide_id in shard}
+
+    def without(self, slide_ids: Container[str]) -> "Roster":
+        shards = [[name for name in shard if name not in slide_ids] for shard in self.shards]
+        return replace(self, shards=shards)
 
 
 class Outdated(Struct, frozen=True, kw_only=True):

@@ -7,14 +7,13 @@ that, and whoever writes to the dataset next finishes what a killed process left
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from formats import manifest
-from formats.dataset import Dataset, Removed
+from formats.dataset import Dataset
 from formats.files import digest, write_json
 from formats.locks import NumberedLocks
 from formats.paths import in_bucket, map_at, remove_tree
 from formats.records import Removal, id_hash, lock_number, slide_key
+from formats.removed import Removed
 
 
 def remove_slides(
@@ -49,7 +48,7 @@ def remove_slides(
     finish_removals(dataset, rebuild=True)
 
 
-def remains(dataset: Path, removed: Removed) -> list[Path]:
+def undeleted_files(dataset: Path, removed: Removed) -> list[Path]:
     """The records, notes and folders of removed slides that have yet to be deleted."""
     folders = [dataset / name for name in ("outdated", "slides", "records")] if removed else []
     found = [path for folder in folders for path in folder.glob("*") if removed.owns(path)]
@@ -67,13 +66,12 @@ def finish_removals(dataset: Path, *, rebuild: bool = False) -> Removed:
         with locks.hold(lock_number(path.name.removesuffix(".json"))):
             remove_tree(path)
 
-    if paths := remains(dataset, removed):
+    if paths := undeleted_files(dataset, removed):
         rebuild = True
         map_at(dataset, delete, paths)
     for path, roster in Dataset(dataset).rosters().items():
-        shards = [[name for name in shard if name not in removed] for shard in roster.shards]
-        if shards != roster.shards:
-            write_json(path, replace(roster, shards=shards))
+        if gone := {name for name in roster.slide_ids if name in removed}:
+            write_json(path, roster.without(gone))
     if rebuild:
         manifest.rebuild(dataset)
     for path, removal in removed.removals.items():

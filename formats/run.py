@@ -1,16 +1,20 @@
 """Reading a run folder, whatever its model."""
 
 import hashlib
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from msgspec import Meta, Struct
 
-from formats import envelope
+from formats import envelope, signatures
+from formats.envelope import Envelope
 from formats.errors import Refused
 from formats.files import parse_json, sha256
 from formats.model import ModelFile, Target
 from formats.records import Checksum, Count, Level
+from formats.signatures import Signature
+from formats.tensors import Tensors
 from formats.version import NewerFormat, tag
 
 RUN = "run.json"
@@ -105,7 +109,7 @@ def read_model(path: Path) -> ModelFile:
         cause = "is not a run" if path.exists() else "does not exist"
         raise Refused(f"{path} {cause}. Give the --out folder of `toolkit train`, or a packed run.")
     if file == path and envelope.has_kind(file, "model"):
-        return ModelFile.from_tensors(envelope.PackedModel.read(file).tensors, file)
+        return ModelFile.from_tensors(PackedModel.read(file).tensors, file)
     return ModelFile.read(file)
 
 
@@ -143,9 +147,11 @@ def _halve_brier_scores(metrics: dict[str, Any]) -> None:
 def run_damage(path: Path) -> list[str]:
     """A line for each piece of damage. Empty when the run, or model file, is finished and whole."""
     try:
-        if not path.is_dir():
-            ModelFile.read(path) if path.is_file() else read_model(path)
+        if path.is_file():
+            ModelFile.read(path)
             return []
+        if not path.is_dir():
+            read_model(path)  # says why this is no run
         files = read_header(path).files
     except NewerFormat:
         raise
@@ -159,3 +165,24 @@ def run_damage(path: Path) -> list[str]:
         for name, checksum in files.items()
         if not (file := path / name).is_file() or sha256(file) != checksum
     ]
+
+
+@dataclass(frozen=True)
+class PackedModel:
+    """A packed run's tensors, whose signature has been checked, and who says they sent it."""
+
+    tensors: Tensors
+    site: str | None
+    signature: Signature | None
+    encrypted: bool
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        found = Envelope(path, "model")
+        if found.checksum is not None and not found.intact:
+            raise found.damaged("it does not match its checksum")
+        site = found.metadata.get("site")
+        if site is not None and not site.isprintable():
+            raise found.damaged("its site has no name")
+        signature = signatures.checked(found.signature, site, path)
+        return cls(found.tensors, site, signature, found.encrypted)

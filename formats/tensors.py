@@ -22,7 +22,7 @@ Tensors = dict[str, Array]
 
 MAX_HEADER_BYTES = 1 << 16
 _STREAM_HEADER_BYTES = 504
-_DTYPES = {"BOOL": "?"} | {
+DTYPES = {"BOOL": "?"} | {
     f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)
 }
 
@@ -37,7 +37,11 @@ def has_kind(path: Path, kind: str) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return f'"protobag-{kind}/'.encode() in file.read(64)
+        return opens_with_tag(file, kind)
+
+
+def opens_with_tag(file: BinaryIO, kind: str) -> bool:
+    return f'"protobag-{kind}/'.encode() in file.read(64)
 
 
 def read(path: Path, kind: str, *, only: Collection[str] | None = None) -> Tensors:
@@ -56,7 +60,7 @@ def read(path: Path, kind: str, *, only: Collection[str] | None = None) -> Tenso
                 layout = {name: file.get_slice(name) for name in file.offset_keys()}
                 # numpy's own memory comes in huge pages, which fill far faster than the library's.
                 arrays = {
-                    name: np.empty(part.get_shape(), _DTYPES[part.get_dtype()])
+                    name: np.empty(part.get_shape(), DTYPES[part.get_dtype()])
                     for name, part in layout.items()
                 }
         except (SafetensorError, KeyError, ValueError) as error:

@@ -13,7 +13,7 @@ from formats.manifest import tabulate
 from formats.pack import Pack
 from formats.paths import map_at
 from formats.records import Record
-from formats.removal import remains
+from formats.removal import undeleted_files
 from formats.run import is_run, read_model, run_damage
 from formats.version import NewerFormat
 
@@ -58,7 +58,7 @@ def _dataset_damage(dataset: Dataset) -> list[str]:
     found += filter(None, map_at(dataset.path, check, records) if small else map(check, records))
     found += [
         f"{path} belongs to a removed slide. Repeat `toolkit remove` to finish."
-        for path in remains(dataset.path, dataset.removed)
+        for path in undeleted_files(dataset.path, dataset.removed)
     ]
     if readable:
         dataset.stored = {record.slide_id: record for record in records}  # read once

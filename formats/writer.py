@@ -1,17 +1,9 @@
-"""Writing a dataset folder, from any number of processes at once.
-
-A slide's result stays until a new one is complete. If its input has changed, it is marked as
-outdated before any work starts, so that it cannot pass as current whatever happens next.
-"""
+"""Writing a dataset folder, from any number of processes at once."""
 
 import contextlib
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from formats import tensors
 from formats.dataset import (
     HEADER,
     MANIFEST,
@@ -24,21 +16,14 @@ from formats.errors import Refused
 from formats.files import (
     digest,
     json_bytes,
-    parse_json,
-    remove_leftovers,
-    seal,
-    write_bytes,
     write_json,
 )
 from formats.locks import NumberedLocks
 from formats.paths import in_bucket, link_to, map_at
 from formats.recipe import Recipe, changed_settings, validate
 from formats.records import (
-    File,
     Header,
     Kind,
-    Origin,
-    Outdated,
     Record,
     Roster,
     Upstream,
@@ -46,129 +31,10 @@ from formats.records import (
     slide_key,
 )
 from formats.run import RUN
-from formats.storage.leases import confirm_leases
+from formats.slide_writer import STAGED_RECORD, SlideWriter
 from formats.storage.path import BucketPath
-from formats.tensors import Array
 
-_STAGED_RECORD = ".record.json"
 _HEADER_LOCK = 1 << 48  # past the numbers that stand for slides
-
-
-class SlideWriter:
-    """One slide's files, written to `folder`. They count once `commit` has written its record."""
-
-    def __init__(self, dataset: Path, slide_id: str) -> None:
-        key = slide_key(slide_id)
-        self.dataset, self._key, self.slide_id = dataset, key, slide_id
-        self.folder = self._home = dataset.joinpath("slides", key)
-        self.record_path = dataset.joinpath("records", f"{key}.json")
-        self._files: dict[str, File] = {}
-
-    @property
-    def _staging(self) -> Path:
-        return self._home.with_name(f".{self._key}")
-
-    @property
-    def _note_path(self) -> Path:
-        return self.dataset / "outdated" / self.record_path.name
-
-    def result(self) -> Record | None:
-        """The slide's record, unless it is missing, damaged or that of a failure."""
-        with contextlib.suppress(FileNotFoundError, Refused):
-            if (record := read_record(self.record_path)).status != "failed":
-                return record
-        return None
-
-    def has_files(self, record: Record) -> bool:
-        if in_bucket(self._home):
-            sizes = {p.name: p.stat().st_size for p in self._home.iterdir() if p.is_file()}
-            return all(sizes.get(file.name) == file.size for file in record.files)
-        with contextlib.suppress(FileNotFoundError):
-            return all((self._home / f.name).stat().st_size == f.size for f in record.files)
-        return False
-
-    def is_marked(self, record: Record) -> bool:
-        with contextlib.suppress(FileNotFoundError):
-            path = self._note_path
-            return parse_json(path.read_bytes(), Outdated, "outdated", path).source == record.source
-        return False
-
-    def mark_outdated(self, record: Record, failure: str | None = None) -> None:
-        note = Outdated(slide_id=self.slide_id, source=record.source, failure=failure)
-        write_json(self._note_path, note)
-
-    def mark_current(self) -> None:
-        self._note_path.unlink(missing_ok=True)
-
-    def note_move(self, origin: Origin) -> None:
-        """The same input is now somewhere else."""
-        if (record := self.result()) and record.origin and record.origin.content == origin.content:
-            write_json(self.record_path, record.found_at(origin))
-
-    def begin(self, earlier: Record | None) -> None:
-        """Where there is an `earlier` result, write beside it."""
-        if earlier:
-            self.folder = self._staging
-        else:
-            self.record_path.unlink(missing_ok=True)
-
-    def add(self, name: str) -> None:
-        """Take in a file that has been written to `folder`."""
-        size, checksum = seal(self.folder / name)
-        self._files[name] = File(name=name, size=size, sha256=checksum)
-
-    def write(self, name: str, data: bytes) -> None:
-        write_bytes(self.folder / name, data)
-        self._files[name] = File(name=name, size=len(data), sha256=hashlib.sha256(data).hexdigest())
-
-    def write_tensors(self, name: str, arrays: Mapping[str, Array], kind: str) -> None:
-        self.write(name, tensors.encode(arrays, kind))
-
-    def commit(self, record: Record) -> Record:
-        """Make this the slide's record. A failure leaves an earlier result where it is."""
-        confirm_leases()
-        kept = {} if record.status == "failed" else self._files
-        record = replace(record, files=tuple(kept[name] for name in sorted(kept)))
-        if record.status == "failed" and (earlier := self.result()):
-            self._clear_staging()
-            if earlier.source != record.source:
-                self.mark_outdated(earlier, record.message)
-        elif self.folder == self._home:
-            self._remove_unlisted(record)
-            write_json(self.record_path, record)
-        else:
-            write_json(self._staging / _STAGED_RECORD, record)
-            self.finish_replacing()
-        return record
-
-    def finish_replacing(self) -> None:
-        """Move a complete staged result into place. It may have been begun by a killed process."""
-        with contextlib.suppress(FileNotFoundError):
-            record = read_record(self._staging / _STAGED_RECORD)
-            self._home.mkdir(exist_ok=True)
-            for file in record.files:
-                if (self._staging / file.name).exists():
-                    (self._staging / file.name).replace(self._home / file.name)
-            self._remove_unlisted(record)
-            (self._staging / _STAGED_RECORD).replace(self.record_path)
-            self.mark_current()
-            self._clear_staging()
-
-    def remove_leftovers(self) -> None:
-        for folder in (self._home, self._staging):
-            remove_leftovers(folder)
-
-    def _clear_staging(self) -> None:
-        for path in self._staging.glob("[!.]*"):
-            path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # it may hold a twin's temporary file
-            self._staging.rmdir()
-
-    def _remove_unlisted(self, record: Record) -> None:
-        listed = {file.name for file in record.files}
-        for path in self._home.glob("[!.]*"):  # a hidden file may be another process's work
-            if path.name not in listed:
-                path.unlink(missing_ok=True)
 
 
 class DatasetWriter:
@@ -176,23 +42,12 @@ class DatasetWriter:
 
     def __init__(self, path: Path, kind: Kind, recipe: Recipe) -> None:
         validate(recipe)
-        # A folder may hold a scheduler's logs, but never names that we would write over.
-        if not (started := is_dataset(path)):
-            names = ("slides", "records", MANIFEST, RUN)
-            taken = map_at(path, lambda name: (path / name).exists(), names)
-            if any(taken) and not is_dataset(path):
-                raise Refused(
-                    f"{path} is not a dataset, and already has `{names[taken.index(True)]}`. "
-                    "Choose another --out."
-                )
+        started = is_dataset(path)
+        if not started:
+            _refuse_foreign_folder(path)
         self.path, self.recipe, self._locks = path, recipe, NumberedLocks(path)
-        header = Header(kind=kind, recipe=recipe)
-        if not started and isinstance(target := path / HEADER, BucketPath):
-            target.bucket.write_if(target.key, json_bytes(header), None)
-        elif not started:
-            with self._locks.hold(_HEADER_LOCK):
-                if not is_dataset(path):
-                    write_json(path / HEADER, header)
+        if not started:
+            self._create_header(Header(kind=kind, recipe=recipe))
         self._found = found = Dataset(path)
         if found.kind != kind:
             raise Refused(f"{path} holds {found.kind}, not {kind}. Choose another --out.")
@@ -204,9 +59,19 @@ class DatasetWriter:
                 "another --out."
             )
 
+    def _create_header(self, header: Header) -> None:
+        """Of several processes that start a dataset at once, the first one's header stands."""
+        target = self.path / HEADER
+        if isinstance(target, BucketPath):
+            target.bucket.write_if(target.key, json_bytes(header), None)
+            return
+        with self._locks.hold(_HEADER_LOCK):
+            if not is_dataset(self.path):
+                write_json(target, header)
+
     def read(self) -> Dataset:
         """The dataset as it is now."""
-        return self._found.afresh()
+        return self._found.reopen()
 
     def slide(self, slide_id: str) -> SlideWriter:
         return SlideWriter(self.path, slide_id)
@@ -224,7 +89,7 @@ class DatasetWriter:
 
     def recover(self) -> None:
         """Finish the replacements that were complete when their process was killed."""
-        for staged in (self.path / "slides").glob(f".*/{_STAGED_RECORD}"):
+        for staged in (self.path / "slides").glob(f".*/{STAGED_RECORD}"):
             with contextlib.suppress(FileNotFoundError):
                 slide_id = read_record(staged).slide_id
                 with self.claim(slide_id):
@@ -248,10 +113,10 @@ class DatasetWriter:
                 current[slide_id] = record
                 if slide_id in notes:
                     slide.mark_current()
-            elif not slide.is_marked(record):
+            elif not slide.is_outdated(record):
                 with self.claim(slide_id):  # its own shard may have failed or finished meanwhile
                     now = slide.result()
-                    if now and now.source == record.source and not slide.is_marked(record):
+                    if now and now.source == record.source and not slide.is_outdated(record):
                         slide.mark_outdated(record)
         return current
 
@@ -272,9 +137,20 @@ class DatasetWriter:
         """Give up on slides that earlier calls found in these folders and never finished."""
         dataset, given_up = self.read(), set()
         for path, roster in dataset.rosters().items():
-            gone = set(filter(is_gone, roster.slide_ids)) if roster.folders == folders else set()
-            if gone := set(filter(dataset.is_owed, gone)):
-                shards = [[name for name in shard if name not in gone] for shard in roster.shards]
-                write_json(path, replace(roster, shards=shards))
+            if roster.folders != folders:
+                continue
+            if gone := {n for n in roster.slide_ids if is_gone(n) and dataset.is_pending(n)}:
+                write_json(path, roster.without(gone))
                 given_up |= gone
         return sorted(given_up)
+
+
+def _refuse_foreign_folder(path: Path) -> None:
+    """A folder may hold a scheduler's logs, but never names that we would write over."""
+    names = ("slides", "records", MANIFEST, RUN)
+    taken = map_at(path, lambda name: (path / name).exists(), names)
+    if any(taken) and not is_dataset(path):  # another shard may just have started it
+        raise Refused(
+            f"{path} is not a dataset, and already has `{names[taken.index(True)]}`. "
+            "Choose another --out."
+        )

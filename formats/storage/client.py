@@ -113,7 +113,7 @@ class Bucket:
                 key,
                 data,
                 attributes={"sha256": sha256},
-                chunk_size=max(_PART_BYTES, -(-size // _MOST_PARTS)),
+                chunk_size=_part_size(size),
                 max_concurrency=_PARTS_AT_ONCE,
             )
 
@@ -125,14 +125,15 @@ class Bucket:
         return None
 
     def move(self, key: str, target: str) -> None:
-        if (size := self.stat(key).st_size) <= _LARGEST_COPY:
-            with self._request(key, writes=True):
+        size = self.stat(key).st_size
+        with self._request(key, writes=True):
+            if size <= _LARGEST_COPY:
                 self._store.copy(key, target)
-        else:
-            with self._request(key, writes=True):
-                part = max(_PART_BYTES, -(-size // _MOST_PARTS))
+            else:
                 pieces = map(bytes, self._store.get(key).stream())
-                self._store.put(target, pieces, chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
+                self._store.put(
+                    target, pieces, chunk_size=_part_size(size), max_concurrency=_PARTS_AT_ONCE
+                )
         self.delete([key])
 
     def delete(self, keys: Sequence[str]) -> None:
@@ -182,6 +183,10 @@ class Bucket:
         if status:
             return StorageError(f"The server of {url} answers {answer}")
         return StorageError(f"{url} cannot be reached. Check the server, and AWS_ENDPOINT_URL")
+
+
+def _part_size(size: int) -> int:
+    return max(_PART_BYTES, -(-size // _MOST_PARTS))
 
 
 def _connect(name: str, settings: Mapping[str, str]) -> "S3Store":

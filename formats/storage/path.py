@@ -33,7 +33,10 @@ class BucketPath(PosixPath):
         self = object.__new__(cls)
         parts: list[str] = []
         for part in pure.parts[1:]:
-            parts = [*parts, part] if part != ".." else parts[: max(len(parts) - 1, 1)]
+            if part != "..":
+                parts.append(part)
+            elif len(parts) > 1:  # nothing is above the bucket
+                parts.pop()
         self._pure = PurePosixPath("/", *parts) if ".." in pure.parts else pure
         self._listed, self._stat, self._content = listed, stat, None
         return self

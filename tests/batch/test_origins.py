@@ -16,8 +16,9 @@ from formats.records import Record
 from formats.verify import verify
 from formats.writer import DatasetWriter
 from tests.support import checksums, feature_dataset, random_features, toolkit
-from toolkit.batch.origins import Input
-from toolkit.batch.runner import Job, Outcome, dataset_jobs, file_signature, run_batch
+from toolkit.batch.job import Job, Outcome, dataset_jobs, file_signature
+from toolkit.batch.origins import SlideInput
+from toolkit.batch.runner import run_batch
 from toolkit.workflows.cluster import cluster
 
 
@@ -42,7 +43,7 @@ def copy_of(out, name="a"):
 
 def step(folder, out, work=copy):
     jobs = [
-        Job(Record(slide_id=f.name), f, file_signature([f]), 1, input=Input.of_files([f]))
+        Job(Record(slide_id=f.name), f, file_signature([f]), 1, input=SlideInput.of_files([f]))
         for f in sorted(folder.iterdir())
     ]
     output = DatasetWriter(out, "tiles", Recipe())

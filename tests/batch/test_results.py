@@ -23,7 +23,8 @@ from formats.records import Record, slide_key
 from formats.removal import remove_slides
 from formats.writer import DatasetWriter
 from toolkit.batch import runner
-from toolkit.batch.runner import Job, Outcome, dataset_jobs, file_signature, run_batch
+from toolkit.batch.job import Job, Outcome, dataset_jobs, file_signature
+from toolkit.batch.runner import run_batch
 from toolkit.batch.sharding import Shard
 
 FILES = ("one.txt", "two.txt")
@@ -44,7 +45,12 @@ class Killed(BaseException):
 @contextlib.contextmanager
 def killed_after(renames, *, announced_first=True):
     """Once all slides are announced, the process dies at a rename, and changes nothing more."""
-    left, announce, replace, others = [None], runner.announce, Path.replace, threading.enumerate()
+    left, announce, replace, others = (
+        [None],
+        runner.prepare_outputs,
+        Path.replace,
+        threading.enumerate(),
+    )
 
     left[0] = None if announced_first else renames
 
@@ -67,7 +73,7 @@ def killed_after(renames, *, announced_first=True):
         return guarded
 
     with (
-        mock.patch.object(runner, "announce", announced),
+        mock.patch.object(runner, "prepare_outputs", announced),
         mock.patch.object(Path, "replace", counted),
         mock.patch.object(os, "unlink", unless_dead(os.unlink)),
         mock.patch.object(os, "fsync", lambda file: None),

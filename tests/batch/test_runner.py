@@ -17,7 +17,8 @@ from formats.writer import DatasetWriter
 from tests.support import manifest, rows
 from toolkit.batch import cpus, isolation, memory, progress
 from toolkit.batch.isolation import Workers
-from toolkit.batch.runner import Job, Outcome, run_batch
+from toolkit.batch.job import Job, Outcome
+from toolkit.batch.runner import run_batch
 from toolkit.batch.sharding import Shard, split
 
 

@@ -15,7 +15,7 @@ import toolkit
 from formats.dataset import Dataset
 from formats.manifest import rebuild
 from formats.removal import remove_slides
-from formats.writer import SlideWriter
+from formats.slide_writer import SlideWriter
 from tests.packs.keys import signers_file, ssh_key
 from tests.support import bag_dataset, feature_dataset, random_features
 from toolkit.workflows.recipes import write_recipe

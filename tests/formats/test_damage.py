@@ -12,7 +12,8 @@ from msgspec import structs
 
 from formats import tensors
 from formats.errors import Refused
-from formats.pack import Pack, bag_checksum, write_pack
+from formats.pack import Pack, bag_checksum
+from formats.pack_writer import write_pack
 from formats.recipe import Clustering, Imported, Recipe, join
 from formats.shards import read_shard, write_shard
 from formats.verify import verify

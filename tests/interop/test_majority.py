@@ -8,7 +8,7 @@ import torch
 from formats.dataset import Dataset
 from formats.errors import Refused
 from tests.support import checksums, random_features, rows
-from toolkit.batch.runner import file_signature
+from toolkit.batch.job import file_signature
 from toolkit.interop import importing
 from toolkit.interop.importing import import_features
 from toolkit.interop.survey import SAMPLE_SIZE

@@ -172,7 +172,7 @@ def test_features_are_found_whatever_their_folder_holds_or_is_called(tmp_path):
     (tmp_path / "in/dataset.json").write_text("[]")
     assert not failures(tmp_path / "in")
     assert rows(tmp_path / "out").keys() == {"a", "b", "c"}
-    assert not Dataset(tmp_path / "out").behind_input
+    assert not Dataset(tmp_path / "out").changed_upstream
 
 
 def test_a_failed_file_that_was_removed_is_not_waited_for(tmp_path):

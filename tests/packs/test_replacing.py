@@ -7,7 +7,8 @@ import pytest
 from msgspec import structs
 
 from formats.errors import Refused
-from formats.pack import Pack, write_pack
+from formats.pack import Pack
+from formats.pack_writer import write_pack
 from formats.verify import verify
 from tests.support import bag_dataset, random_features, rows
 from toolkit.cohort.opening import open_collection

@@ -15,7 +15,8 @@ from formats import encryption, keys, signatures
 from formats.bag import Bag
 from formats.envelope import Seal
 from formats.errors import Refused
-from formats.pack import Entry, Pack, bag_checksum, write_pack
+from formats.pack import Entry, Pack, bag_checksum
+from formats.pack_writer import write_pack
 from formats.run import read_model
 from tests.packs.keys import needs, public, signers_file, ssh_key
 from tests.support import flip_byte, tensors_of

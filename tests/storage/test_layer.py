@@ -11,7 +11,7 @@ import obstore.store
 import pytest
 
 from formats.errors import Refused, StorageError
-from formats.files import atomic, seal, sha256
+from formats.files import atomic, sha256, stored_checksum
 from formats.locks import sole_owner
 from formats.paths import as_path, follow_link, link_to, map_at, remove_tree
 from formats.storage import leases, ranges
@@ -90,7 +90,7 @@ def test_a_large_file_goes_up_in_parts_and_comes_back_by_ranges(bucket, proxy, m
         temporary.write_bytes(data)
         expected = len(data), sha256(temporary)
     assert any("partNumber=3" in head for head in proxy.requests)
-    assert (seal(path), proxy.fetched < 20_000) == (expected, True)
+    assert (stored_checksum(path), proxy.fetched < 20_000) == (expected, True)
     proxy.requests.clear()
     assert (sha256(path), len(proxy.requests) < 15) == (expected[1], True)
     assert next(bucket.iterdir()).stat().etag == path.stat().etag

@@ -176,7 +176,7 @@ def _walk_bucket(folder: Path) -> list[Path]:
     files = {file.relative_to(folder).parts: file for file in folder.rglob("*")}
     folders = {parts[:depth] for parts in files for depth in range(len(parts))}
 
-    def is_passed_over(parts: tuple[str, ...]) -> bool:
+    def is_skipped(parts: tuple[str, ...]) -> bool:
         *above, name = parts
         ours = (*above, "dataset.json") in files and (*above, "rosters") in folders
         is_mirax = (*above, "Slidedat.ini") in files
@@ -185,12 +185,12 @@ def _walk_bucket(folder: Path) -> list[Path]:
     found: dict[Path, None] = {}
     for parts in sorted(files.keys() - folders):
         for depth in range(1, len(parts) + 1):
-            if is_passed_over(parts[:depth]):
+            if is_skipped(parts[:depth]):
                 break
-            if depth == len(parts) or parts[depth - 1].lower().endswith(".zarr"):
-                found[files[parts] if depth == len(parts) else folder.joinpath(*parts[:depth])] = (
-                    None
-                )
+            if depth == len(parts):
+                found[files[parts]] = None
+            elif parts[depth - 1].lower().endswith(".zarr"):
+                found[folder.joinpath(*parts[:depth])] = None
                 break
     return list(found)
 

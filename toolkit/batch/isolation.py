@@ -43,8 +43,9 @@ class Workers:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._starting, self._closed = threading.Lock(), False
         atexit.register(self.close)  # a signal may arrive before `with` has taken charge
-        for _ in range(count if warm else 0):
-            self._threads.submit(self._send, id, (warm,))
+        if warm:
+            for _ in range(count):
+                self._threads.submit(self._send, id, (warm,))  # unpickling it does the import
 
     def __enter__(self) -> Self:
         return self

@@ -1,10 +1,20 @@
-"""A slide to work on."""
+"""A slide to work on, what its work writes to, and what that work gives."""
 
-from dataclasses import dataclass
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Generic, TypeVar
 
-from formats.records import Record
-from toolkit.batch.origins import Input
+from formats.dataset import Dataset
+from formats.files import digest
+from formats.records import Details, Record, signature
+from formats.slide_writer import SlideWriter
+from toolkit.batch.origins import SlideInput
+from toolkit.batch.progress import Progress
 
 T = TypeVar("T")
 
@@ -26,5 +36,55 @@ class Job(Generic[T]):
     signature: str
     cost: int
     problem: str | None = None
-    input: Input | None = None
+    input: SlideInput | None = None
     plans_first: bool = False
+
+    @property
+    def slide_id(self) -> str:
+        return self.known.slide_id
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What work on a slide gave. No tiles make it `empty`."""
+
+    n_tiles: int
+    message: str = ""
+    details: Details = field(default_factory=dict)
+
+
+@dataclass
+class SlideWork:
+    """What work on a slide writes to: a writer for each output dataset, and the progress."""
+
+    slide_id: str
+    writers: list[SlideWriter]
+    _progress: Progress
+    cancelled: threading.Event
+    counted: int = 0
+    take_turn: Callable[[], None] = field(default=lambda: None)  # called once it is planned
+    cleanup: ExitStack = field(default_factory=ExitStack)  # closed when the work ends
+
+    def advance(self, tiles: int, *, of: int) -> None:
+        if self.cancelled.is_set():
+            raise CancelledError
+        self.counted += tiles
+        self._progress.advance(self.slide_id, tiles=tiles, share=tiles / max(of, 1))
+
+
+def dataset_jobs(dataset: Dataset) -> list[Job[Record]]:
+    """A job for each slide of an earlier step's output."""
+    return [
+        Job(r, r, signature(r), r.n_tiles, input=SlideInput.of_record(dataset.path, r))
+        for r in dataset.records.values()
+    ]
+
+
+def file_signature(files: Sequence[Path], *extras: object) -> str:
+    """Changes when a file does, but not when it is mounted elsewhere."""
+    try:
+        stats = [(os.fsencode(file.name).decode(errors="replace"), file.stat()) for file in files]
+    except OSError:
+        return UNREACHABLE
+    versions = [getattr(s, "etag", None) or s.st_mtime_ns for _, s in stats]
+    return digest([[(n, s.st_size, v) for (n, s), v in zip(stats, versions, strict=True)], extras])

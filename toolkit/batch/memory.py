@@ -26,7 +26,8 @@ def cache_budget() -> int:
         mapped, resident = (page * int(n) for n in Path("/proc/self/statm").read_text().split()[:2])
     limits = [*cgroup_limits(CGROUPS, MEMBERSHIP), *_slurm_limits()]
     machine = page * os.sysconf("SC_PHYS_PAGES")
-    limit = min(machine, *[limit for limit in limits if limit < machine] or [_UNLIMITED_JOB])
+    binding = [limit for limit in limits if limit < machine]
+    limit = min(binding, default=min(machine, _UNLIMITED_JOB))
     room = limit - resident
     if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         room = min(room, address_space - mapped)

@@ -10,14 +10,14 @@ from pathlib import Path
 from formats.dataset import HEADER, location
 from formats.files import digest
 from formats.records import Origin, Record
+from formats.slide_writer import SlideWriter
 from formats.storage.ranges import ObjectFile
-from formats.writer import SlideWriter
 
 _SAMPLES, _SAMPLE_BYTES = 8, 4096
 
 
 @dataclass(frozen=True)
-class Input:
+class SlideInput:
     """A slide's input. `place` is its file, or the folder of several. `content` samples it."""
 
     path: Path
@@ -25,12 +25,12 @@ class Input:
     content: Callable[[], str]
 
     @classmethod
-    def of_files(cls, files: Sequence[Path]) -> "Input":
+    def of_files(cls, files: Sequence[Path]) -> "SlideInput":
         place = files[0].parent if len(files) > 1 else files[0]
         return cls(files[0], place, functools.partial(_sample, files))
 
     @classmethod
-    def of_record(cls, dataset: Path, record: Record) -> "Input | None":
+    def of_record(cls, dataset: Path, record: Record) -> "SlideInput | None":
         """A slide keeps the content that the first step noted, however it is tiled or embedded."""
         place = dataset / HEADER
         if origin := record.origin:
@@ -53,10 +53,10 @@ def is_another_slide(slide: SlideWriter, earlier: Record, now: Origin | None) ->
     if not (earlier.origin and now):
         return False
     differs = earlier.origin.place != now.place and earlier.origin.content != now.content
-    return differs and not slide.is_marked(earlier)
+    return differs and not slide.is_outdated(earlier)
 
 
-def same_id_message(found: Input, slide: SlideWriter) -> str:
+def same_id_message(found: SlideInput, slide: SlideWriter) -> str:
     return (
         f"{slide.dataset} already has a slide {slide.slide_id}, from another place, and the one "
         f"in {found.path} is different. Give that one another id, or choose another --out. If it "

@@ -2,102 +2,37 @@
 
 import errno
 import logging
-import os
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
 
 from formats import manifest
-from formats.dataset import Dataset, Removed
 from formats.errors import Refused, SlideError, StorageError
-from formats.files import digest
 from formats.paths import in_bucket, map_at
-from formats.records import Details, Record, signature
-from formats.writer import DatasetWriter, SlideWriter
-from toolkit.batch.announcing import announce
+from formats.records import Record
+from formats.removed import Removed
+from formats.writer import DatasetWriter
 from toolkit.batch.device_fault import DeviceFault
-from toolkit.batch.job import UNREACHABLE as UNREACHABLE
-from toolkit.batch.job import Job as Job
-from toolkit.batch.origins import Input, is_another_slide, same_id_message
+from toolkit.batch.job import UNREACHABLE, Job, Outcome, SlideWork
+from toolkit.batch.origins import is_another_slide, same_id_message
+from toolkit.batch.preflight import prepare_outputs
 from toolkit.batch.progress import Progress
-from toolkit.batch.sharding import Shard, split
+from toolkit.batch.sharding import WHOLE, Shard, split
+from toolkit.batch.summary import Summary
 from toolkit.batch.turns import Turns
 from toolkit.version import __version__
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-WHOLE = Shard()
-_WAITING_FOR_A_BUCKET = 8
-# These are the machine's trouble, not a slide's, and the next slide would meet them too.
+_EXTRA_THREADS_FOR_A_BUCKET = 8
 _FATAL_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EMFILE}
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What work on a slide gave. No tiles make it `empty`."""
-
-    n_tiles: int
-    message: str = ""
-    details: Details = field(default_factory=dict)
-
-
-@dataclass
-class SlideWork:
-    """What work on a slide writes to: a writer for each output dataset, and the progress."""
-
-    slide_id: str
-    writers: list[SlideWriter]
-    _progress: Progress
-    cancelled: threading.Event
-    counted: int = 0
-    take_turn: Callable[[], None] = field(default=lambda: None)  # called once it is planned
-    cleanup: ExitStack = field(default_factory=ExitStack)  # closed when the work ends
-
-    def advance(self, tiles: int, *, of: int) -> None:
-        if self.cancelled.is_set():
-            raise CancelledError
-        self.counted += tiles
-        self._progress.advance(self.slide_id, tiles=tiles, share=tiles / max(of, 1))
-
-
-@dataclass(frozen=True)
-class Summary:
-    """This shard's records, and the failures that are new in this step."""
-
-    records: list[Record]
-    failures: list[Record]
-    skipped: int
-    max_failed: int = 0
-
-    @property
-    def ok(self) -> bool:
-        return len(self.failures) <= self.max_failed
-
-
-def dataset_jobs(dataset: Dataset) -> list[Job[Record]]:
-    """A job for each slide of an earlier step's output."""
-    return [
-        Job(r, r, signature(r), r.n_tiles, input=Input.of_record(dataset.path, r))
-        for r in dataset.records.values()
-    ]
-
-
-def file_signature(files: Sequence[Path], *extras: object) -> str:
-    """Changes when a file does, but not when it is mounted elsewhere."""
-    try:
-        stats = [(os.fsencode(file.name).decode(errors="replace"), file.stat()) for file in files]
-    except OSError:
-        return UNREACHABLE
-    versions = [getattr(s, "etag", None) or s.st_mtime_ns for _, s in stats]
-    return digest([[(n, s.st_size, v) for (n, s), v in zip(stats, versions, strict=True)], extras])
 
 
 def run_batch(
@@ -114,141 +49,149 @@ def run_batch(
 
     `inputs` are the files, folders or the one dataset in which the jobs were found.
     """
-    by_id = {job.known.slide_id: job for job in jobs}
+    by_id = {job.slide_id: job for job in jobs}
     shards = split({slide_id: job.cost for slide_id, job in by_id.items()}, shard.count)
-    own, current = announce(step, outputs, by_id, shards, shard.index, inputs)
+    own, current = prepare_outputs(step, outputs, by_id, shards, shard.index, inputs)
 
-    def finished(slide_id: str, results: Sequence[Record | None]) -> Record | None:
-        for output, record in zip(outputs, results, strict=True):
-            is_current = record and record.source == by_id[slide_id].signature
-            if not (record and is_current and output.slide(slide_id).has_files(record)):
-                return None
-        return results[0]
+    def finished_before(slide_id: str) -> Record | None:
+        return _finished(by_id[slide_id], outputs, [results.get(slide_id) for results in current])
 
-    checked = map_at(outputs[0].path, lambda n: finished(n, [c.get(n) for c in current]), own)
-    found = dict(zip(own, checked, strict=True))
-    records = [record for record in found.values() if record]
-    pending, skipped = [slide_id for slide_id in found if not found[slide_id]], len(records)
-    progress = Progress(step, {slide_id: by_id[slide_id].cost for slide_id in pending})
-    # More slides than are worked on wait for a bucket: for their locks, headers or records.
-    remote = in_bucket(outputs[0].path) or any(job.plans_first for job in jobs)
-    loops = concurrency + (max(_WAITING_FOR_A_BUCKET, concurrency) if remote else 0)
-    cancelled, threads, turns = threading.Event(), ThreadPoolExecutor(loops), Turns(concurrency)
+    found = map_at(outputs[0].path, finished_before, own)
+    skipped = [record for record in found if record]
+    pending = [by_id[name] for name, record in zip(own, found, strict=True) if not record]
 
-    def work_in_turn(source: T, task: SlideWork) -> Outcome:
-        plans_first = by_id[task.slide_id].plans_first
-        with turns.slide(plans_first=plans_first) as task.take_turn, task.cleanup:
-            if cancelled.is_set():
-                raise CancelledError
-            return work(source, task)
-
-    def process(slide_id: str) -> Record | None:
-        writers = [output.slide(slide_id) for output in outputs]
-        task = SlideWork(slide_id, writers, progress, cancelled)
-
-        def done() -> Record | None:
-            return finished(slide_id, [writer.result() for writer in writers])
-
-        with outputs[0].claim(slide_id):
-            record = None
-            if not any(slide_id in Removed(output.path) for output in outputs):  # just now
-                earlier = [writer.result() for writer in writers]
-                record = finished(slide_id, earlier)
-                record = record or _redo(step, by_id[slide_id], work_in_turn, task, earlier, done)
-        uncounted = max(record.n_tiles - task.counted, 0) if record else 0
-        progress.advance(slide_id, tiles=uncounted, share=1, finished=True)
-        return record
-
-    def take_slides(queue: deque[str]) -> None:
-        while not cancelled.is_set():
-            try:
-                slide_id = queue.popleft()
-            except IndexError:
-                return
-            if record := process(slide_id):
-                records.append(record)
-
-    try:
-        # A few loops share the slides: a future for each of 100,000 would take 150 MB.
-        queue = deque(pending)
-        for loop in as_completed([threads.submit(take_slides, queue) for _ in range(loops)]):
-            loop.result()
-    finally:
-        cancelled.set()
-        threads.shutdown(wait=False, cancel_futures=True)
-        progress.close()
+    threads = concurrency
+    if in_bucket(outputs[0].path) or any(job.plans_first for job in jobs):
+        # More slides than are worked on wait for a bucket: for their locks, headers or records.
+        threads += max(_EXTRA_THREADS_FOR_A_BUCKET, concurrency)
+    progress = Progress(step, {job.slide_id: job.cost for job in pending})
+    made = _Runner(step, work, outputs, progress, Turns(concurrency)).run(pending, threads)
     for output in outputs:
         manifest.rebuild(output.path)
 
-    records.sort(key=lambda record: record.slide_id)
+    records = sorted(skipped + made, key=lambda record: record.slide_id)
     new = [r for r in records if r.status == "failed" and by_id[r.slide_id].known.status == "ok"]
-    counts = Counter(record.status for record in records)
-    line = f"{step}: {counts['ok']} ok, {counts['empty']} empty, {counts['failed']} failed"
-    if carried := counts["failed"] - len(new):
-        line += f" ({carried} in earlier steps)"
-    if skipped:
-        line += f"; {skipped} were already done"
-    log.info(line, extra={"fields": {"step": step, "skipped": skipped, **counts}})
-    return Summary(records, new, skipped)
+    summary = Summary(records, new, len(skipped))
+    summary.log(step)
+    return summary
 
 
-def _redo(
-    step: str,
-    job: Job[T],
-    work: Callable[[T, SlideWork], Outcome],
-    task: SlideWork,
-    earlier: Sequence[Record | None],
-    done: Callable[[], Record | None],
-) -> Record:
-    origin = job.input.origin() if job.input else None
-    if kept := earlier[0]:
-        if job.signature == UNREACHABLE:
-            cause = job.problem or "Its file cannot be reached. Check the link or the mount."
-            return _failure(step, kept, f"{cause} Its earlier result is kept.")
-        # Another call may have finished it since this one began.
-        if job.input and is_another_slide(task.writers[0], kept, origin):
-            return _failure(step, kept, same_id_message(job.input, task.writers[0]))
-    for writer, result in zip(task.writers, earlier, strict=True):
-        writer.begin(result)
-    record = _attempt(step, job, work, task).found_at(origin)
-    # Where locks do not reach across machines, a twin may have finished and moved our files.
-    if record.status == "failed" and (by_twin := done()):
-        return by_twin
-    committed = [writer.commit(record) for writer in task.writers]
-    return committed[0]
+def _finished(
+    job: Job[Any], outputs: Sequence[DatasetWriter], results: Sequence[Record | None]
+) -> Record | None:
+    """The slide's first result, if it has a current one with all its files in every output."""
+    for output, record in zip(outputs, results, strict=True):
+        if record is None or record.source != job.signature:
+            return None
+        if not output.slide(job.slide_id).has_files(record):
+            return None
+    return results[0]
 
 
-def _failure(step: str, known: Record, message: str, *, traceback: bool = False) -> Record:
-    log.warning(
-        f"{step} failed on {known.slide_id}: {message}",
-        exc_info=traceback,
-        extra={"fields": {"step": step, "slide_id": known.slide_id, "status": "failed"}},
-    )
-    details = {**known.details, "failed_in": step}
-    return replace(known, status="failed", message=message, n_tiles=0, details=details)
+@dataclass(frozen=True)
+class _Runner(Generic[T]):
+    """Works on the slides that are left to do."""
+
+    step: str
+    work: Callable[[T, SlideWork], Outcome]
+    outputs: Sequence[DatasetWriter]
+    progress: Progress
+    turns: Turns
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    def run(self, jobs: Sequence[Job[T]], threads: int) -> list[Record]:
+        # The threads share one queue: a future for each of 100,000 slides would take 150 MB.
+        queue, pool = deque(jobs), ThreadPoolExecutor(threads)
+        try:
+            loops = [pool.submit(self._drain, queue) for _ in range(threads)]
+            return [record for loop in as_completed(loops) for record in loop.result()]
+        finally:
+            self.cancelled.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+            self.progress.close()
+
+    def _drain(self, queue: deque[Job[T]]) -> list[Record]:
+        records = []
+        while not self.cancelled.is_set():
+            try:
+                job = queue.popleft()
+            except IndexError:
+                break
+            if record := self._process(job):
+                records.append(record)
+        return records
+
+    def _process(self, job: Job[T]) -> Record | None:
+        """None if the slide has been removed since this call began."""
+        writers = [output.slide(job.slide_id) for output in self.outputs]
+        task, record = SlideWork(job.slide_id, writers, self.progress, self.cancelled), None
+        with self.outputs[0].claim(job.slide_id):
+            if not any(job.slide_id in Removed(output.path) for output in self.outputs):
+                earlier = [writer.result() for writer in writers]
+                record = _finished(job, self.outputs, earlier) or self._make(job, task, earlier)
+        uncounted = max(record.n_tiles - task.counted, 0) if record else 0
+        self.progress.advance(job.slide_id, tiles=uncounted, share=1, finished=True)
+        return record
+
+    def _make(self, job: Job[T], task: SlideWork, earlier: Sequence[Record | None]) -> Record:
+        """Make and commit a new result, unless the earlier one must stay."""
+        origin = job.input.origin() if job.input else None
+        if kept := earlier[0]:
+            if job.signature == UNREACHABLE:
+                cause = job.problem or "Its file cannot be reached. Check the link or the mount."
+                return self._failure(kept, f"{cause} Its earlier result is kept.")
+            # Another call may have finished it since this one began.
+            if job.input and is_another_slide(task.writers[0], kept, origin):
+                return self._failure(kept, same_id_message(job.input, task.writers[0]))
+        for writer, result in zip(task.writers, earlier, strict=True):
+            writer.begin(result)
+        record = self._attempt(job, task).found_at(origin)
+        if record.status == "failed":
+            # Where locks do not reach across machines, another may have finished the slide and
+            # moved our files.
+            results = [writer.result() for writer in task.writers]
+            if by_another := _finished(job, self.outputs, results):
+                return by_another
+        committed = [writer.commit(record) for writer in task.writers]
+        return committed[0]
+
+    def _attempt(self, job: Job[T], task: SlideWork) -> Record:
+        known = replace(job.known, source=job.signature)
+        if known.status != "ok":
+            return known
+        if job.problem:
+            return self._failure(known, job.problem)
+        try:
+            with self.turns.slide(plans_first=job.plans_first) as task.take_turn, task.cleanup:
+                if self.cancelled.is_set():
+                    raise CancelledError
+                outcome = self.work(job.source, task)
+        except Exception as error:  # whatever one slide's data provokes, the others go on
+            if _ends_the_step(error) or self.cancelled.is_set():
+                raise
+            if isinstance(error, SlideError | Refused):
+                return self._failure(known, str(error))
+            return self._failure(known, f"{type(error).__name__}: {error}", traceback=True)
+        return replace(
+            known,
+            status="ok" if outcome.n_tiles else "empty",
+            message=outcome.message or known.message,
+            n_tiles=outcome.n_tiles,
+            details={**known.details, **outcome.details, "toolkit_version": __version__},
+        )
+
+    def _failure(self, known: Record, message: str, *, traceback: bool = False) -> Record:
+        log.warning(
+            f"{self.step} failed on {known.slide_id}: {message}",
+            exc_info=traceback,
+            extra={"fields": {"step": self.step, "slide_id": known.slide_id, "status": "failed"}},
+        )
+        details = {**known.details, "failed_in": self.step}
+        return replace(known, status="failed", message=message, n_tiles=0, details=details)
 
 
-def _attempt(
-    step: str, job: Job[T], work: Callable[[T, SlideWork], Outcome], task: SlideWork
-) -> Record:
-    known = replace(job.known, source=job.signature)
-    if known.status != "ok":
-        return known
-    if job.problem:
-        return _failure(step, known, job.problem)
-    try:
-        outcome = work(job.source, task)
-    except Exception as error:  # whatever one slide's data provokes, the others go on
-        fatal = isinstance(error, OSError) and error.errno in _FATAL_ERRNOS
-        if fatal or isinstance(error, DeviceFault | StorageError) or task.cancelled.is_set():
-            raise
-        if isinstance(error, SlideError | Refused):
-            return _failure(step, known, str(error))
-        return _failure(step, known, f"{type(error).__name__}: {error}", traceback=True)
-    return replace(
-        known,
-        status="ok" if outcome.n_tiles else "empty",
-        message=outcome.message or known.message,
-        n_tiles=outcome.n_tiles,
-        details={**known.details, **outcome.details, "toolkit_version": __version__},
-    )
+def _ends_the_step(error: Exception) -> bool:
+    """Whether this is the machine's trouble, which the next slide would meet too."""
+    if isinstance(error, DeviceFault | StorageError):
+        return True
+    return isinstance(error, OSError) and error.errno in _FATAL_ERRNOS

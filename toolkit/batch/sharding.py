@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from formats.errors import Refused
+from toolkit.batch.job import UNREACHABLE as UNREACHABLE
+from toolkit.batch.job import Job as Job
 
 MAX_SHARDS = 100_000
 
@@ -43,3 +45,6 @@ def split(costs: Mapping[str, int], count: int) -> list[list[str]]:
         shards[index].append(slide_id)
         heapq.heapreplace(loads, (load + max(costs[slide_id], 1), index))
     return shards
+
+
+WHOLE = Shard()

@@ -10,6 +10,7 @@ def gpu_environment(device: str) -> dict[str, str]:
     index, visible = device.removeprefix("cuda:"), os.environ.get("CUDA_VISIBLE_DEVICES")
     if not index.isdecimal():
         return {"CUDA_VISIBLE_DEVICES": ""}
-    if visible is not None:  # the index counts within the scheduler's own list
-        index = "".join(visible.split(",")[int(index) :][:1])
-    return {"CUDA_VISIBLE_DEVICES": index}
+    if visible is None:
+        return {"CUDA_VISIBLE_DEVICES": index}
+    allowed = visible.split(",")  # the index counts within the scheduler's own list
+    return {"CUDA_VISIBLE_DEVICES": allowed[int(index)] if int(index) < len(allowed) else ""}

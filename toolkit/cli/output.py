@@ -11,7 +11,7 @@ from toolkit.cli.logs import printable
 if TYPE_CHECKING:
     import polars as pl
 
-    from toolkit.batch.runner import Summary
+    from toolkit.batch.summary import Summary
     from toolkit.workflows.doctor import Finding
     from toolkit.workflows.predict import Predictions
 

@@ -28,9 +28,11 @@ from formats.tensors import stream_features
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.isolation import Workers
+from toolkit.batch.job import Job, Outcome, SlideWork, dataset_jobs
 from toolkit.batch.memory import release_freed_memory
-from toolkit.batch.runner import WHOLE, Job, Outcome, SlideWork, Summary, dataset_jobs, run_batch
-from toolkit.batch.sharding import Shard
+from toolkit.batch.runner import run_batch
+from toolkit.batch.sharding import WHOLE, Shard
+from toolkit.batch.summary import Summary
 from toolkit.slides.options import DEFAULT_READING, Reading
 from toolkit.tiling.cut import cut_to_memory
 from toolkit.tiling.jobs import slide_jobs

@@ -15,8 +15,10 @@ from formats.records import Details, Record
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.inputs import is_readable, size_on_disk
-from toolkit.batch.origins import Input
-from toolkit.batch.runner import Job, Outcome, SlideWork, Summary, file_signature, run_batch
+from toolkit.batch.job import Job, Outcome, SlideWork, file_signature
+from toolkit.batch.origins import SlideInput
+from toolkit.batch.runner import run_batch
+from toolkit.batch.summary import Summary
 from toolkit.interop.discover import choose_files
 from toolkit.interop.layouts import read_feature_file
 from toolkit.interop.slide_scale import check_slide_scale
@@ -114,11 +116,11 @@ def _traits_on_rerun(
 ) -> Traits:
     """The dataset's recipe decides first, then the slides that stay, then the new files."""
     traits = Traits(dim=imported.dim, tile_mpp=imported.mpp, tile_size=imported.size)
-    files = {job.known.slide_id: job.source for job in jobs}
+    files = {job.slide_id: job.source for job in jobs}
     pending = {
         name: job.source
         for job in jobs
-        if (name := job.known.slide_id) not in finished or finished[name].source != job.signature
+        if (name := job.slide_id) not in finished or finished[name].source != job.signature
     }
     if not pending:
         return traits
@@ -152,7 +154,9 @@ def _jobs(
             signature, cost = record.source, 0
         else:
             signature, cost = file_signature([path], slide_mpp), size_on_disk([path])
-        jobs.append(Job(Record(slide_id=name), path, signature, cost, input=Input.of_files([path])))
+        jobs.append(
+            Job(Record(slide_id=name), path, signature, cost, input=SlideInput.of_files([path]))
+        )
     if unreachable:
         log.warning(
             f"import: {len(unreachable)} files, such as {unreachable[0]}, cannot be reached. "

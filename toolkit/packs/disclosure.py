@@ -8,11 +8,11 @@ import msgspec
 import numpy as np
 
 from formats import envelope
-from formats.envelope import PackedModel
 from formats.errors import listed
 from formats.model import ModelFile
 from formats.pack import Entry, Index, Pack
 from formats.recipe import Recipe, settings
+from formats.run import PackedModel
 from formats.signatures import Signature
 from toolkit.packs.pseudonyms import REAL_IDS
 

@@ -8,12 +8,13 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, structs
 
-from formats.dataset import Dataset, Removed
-from formats.errors import Refused, StorageError
+from formats.dataset import Dataset
+from formats.errors import UNAVAILABLE, Refused
 from formats.files import digest, json_bytes, write_bytes
 from formats.pack import Index, PackId
 from formats.paths import as_path
 from formats.records import id_hash, slide_key
+from formats.removed import Removed
 from toolkit.packs.pseudonyms import Pseudonyms
 from toolkit.packs.returning import patient_names
 from toolkit.tables.ids import spelling_key
@@ -54,7 +55,7 @@ def removals_of_site(site: str, bags: Dataset, key_file: Path) -> Removed:
     found = list(_removals(bags))
     earlier = {p.bags for p in _history(key_file) if p.site == site and p.bags}
     for place in sorted(earlier - {str(bags.path.resolve())}):
-        with contextlib.suppress(OSError, Refused, StorageError):  # they may be gone
+        with contextlib.suppress(*UNAVAILABLE):
             found += _removals(Dataset(as_path(place)))
     for path, removal in (pair for each in found for pair in each.removals.items()):
         if removal.lasting and not (copy := folder / "removed" / path.name).exists():

@@ -17,8 +17,10 @@ from formats.records import Record
 from formats.removal import remove_slides
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
-from toolkit.batch.keeping_out import keep_out
-from toolkit.batch.runner import Job, Outcome, SlideWork, Summary, run_batch
+from toolkit.batch.job import Job, Outcome, SlideWork
+from toolkit.batch.removed_slides import exclude_removed
+from toolkit.batch.runner import run_batch
+from toolkit.batch.summary import Summary
 from toolkit.cohort.collection import Collection, SlideEntry
 from toolkit.cohort.combining import combine
 from toolkit.cohort.labelling import label_slides
@@ -73,7 +75,7 @@ def merge(
         pending = [replace(each, pending=True) for each in given]
         write_json(out / INPUTS, replace(done, inputs=staying + pending, leaving=leaving))
         _take_out(out, leaving)
-        keep_out("merge", out, gone := returning(output.read(), slides))
+        exclude_removed("merge", out, gone := returning(output.read(), slides))
         summary = _copy([slide for slide in slides if slide[0].slide_id not in gone], output)
         write_json(out / INPUTS, done)
     return summary

@@ -12,15 +12,17 @@ from msgspec import structs
 
 from formats import envelope
 from formats.bag import Bag
-from formats.dataset import DATA_FILES, Dataset, Removed
+from formats.dataset import DATA_FILES, Dataset
 from formats.encryption import is_encrypted
 from formats.envelope import Outgoing, Seal
 from formats.errors import Refused, listed
 from formats.model import ModelFile
-from formats.pack import Entry, Index, Site, bag_checksum, read_index, write_pack
+from formats.pack import Entry, Index, Site, bag_checksum, read_index
+from formats.pack_writer import write_pack
 from formats.paths import in_bucket
 from formats.recipe import ENCODER_SAW
 from formats.records import MADE_WITH, Record, slide_key
+from formats.removed import Removed
 from formats.run import FOLDS, MODEL, is_run
 from toolkit.batch.memory import release_freed_memory
 from toolkit.cohort.cohort import CAUSES, Cohort

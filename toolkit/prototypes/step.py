@@ -11,8 +11,10 @@ from formats.records import Record
 from formats.tensors import Array
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
-from toolkit.batch.runner import WHOLE, Outcome, SlideWork, Summary, dataset_jobs, run_batch
-from toolkit.batch.sharding import Shard
+from toolkit.batch.job import Outcome, SlideWork, dataset_jobs
+from toolkit.batch.runner import run_batch
+from toolkit.batch.sharding import WHOLE, Shard
+from toolkit.batch.summary import Summary
 from toolkit.prototypes.kmeans import make_bag, nearest_tiles
 
 #: From a slide's features, its exemplars' features and their tiles' numbers.

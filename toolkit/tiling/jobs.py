@@ -10,10 +10,10 @@ from formats.files import digest
 from formats.paths import as_path, in_bucket, map_at
 from formats.recipe import Tiling, validate
 from formats.records import Record
-from formats.writer import SlideWriter
+from formats.slide_writer import SlideWriter
 from toolkit.batch.inputs import place_of, size_on_disk
-from toolkit.batch.origins import Input
-from toolkit.batch.runner import UNREACHABLE, Job, file_signature
+from toolkit.batch.job import UNREACHABLE, Job, file_signature
+from toolkit.batch.origins import SlideInput
 from toolkit.slides.discover import SlideFiles, discover
 from toolkit.slides.options import Reading
 from toolkit.slides.scale import check_slide_mpp
@@ -125,6 +125,6 @@ def _job(
         signature,
         size_on_disk(slide.files),
         problem,
-        Input.of_files(slide.files),
+        SlideInput.of_files(slide.files),
         plans_first=in_bucket(slide.files[0]),
     )

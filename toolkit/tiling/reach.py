@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from formats.paths import in_bucket
 from toolkit.batch.isolation import Workers
-from toolkit.batch.runner import SlideWork
+from toolkit.batch.job import SlideWork
 from toolkit.slides.readers.staging import staged
 from toolkit.tiling.request import Request, reads_by_ranges
 

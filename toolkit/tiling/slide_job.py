@@ -9,7 +9,7 @@ import numpy as np
 
 from formats.errors import SlideError
 from toolkit.batch.isolation import Workers
-from toolkit.batch.runner import Outcome, SlideWork
+from toolkit.batch.job import Outcome, SlideWork
 from toolkit.tiling.overview import Overview, paste
 from toolkit.tiling.plan import Plan, survey
 from toolkit.tiling.reach import within_reach

@@ -7,8 +7,10 @@ from formats.recipe import Recipe, Tiling
 from formats.writer import DatasetWriter
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.isolation import Workers
-from toolkit.batch.runner import WHOLE, Outcome, SlideWork, Summary, run_batch
-from toolkit.batch.sharding import Shard
+from toolkit.batch.job import Outcome, SlideWork
+from toolkit.batch.runner import run_batch
+from toolkit.batch.sharding import WHOLE, Shard
+from toolkit.batch.summary import Summary
 from toolkit.slides.options import DEFAULT_READING, Reading
 from toolkit.tiling.cut import cut_to_shard
 from toolkit.tiling.jobs import slide_jobs

@@ -11,7 +11,7 @@ from formats.errors import Refused
 from formats.model import ModelFile
 from formats.recipe import Clustering, Recipe, join
 from formats.run import read_model
-from toolkit.batch.runner import Summary
+from toolkit.batch.summary import Summary
 from toolkit.paths import StrPath, as_path
 from toolkit.prototypes import step
 from toolkit.workflows.keywords import takes_options, with_options

@@ -9,7 +9,7 @@ from formats.dataset import Dataset, is_dataset
 from formats.errors import Refused, require_exists
 from formats.recipe import Embedding, EmbeddingPrecision, Recipe, Tiling
 from formats.run import is_run, read_model
-from toolkit.batch.runner import Summary
+from toolkit.batch.summary import Summary
 from toolkit.embedding import step
 from toolkit.embedding.presets import CLIP_PRESETS, PRESETS
 from toolkit.models.movl.settings import MOVL

@@ -10,7 +10,6 @@ import msgspec
 from msgspec.structs import replace
 
 from formats.dataset import Dataset, slide_folder
-from formats.envelope import PackedModel
 from formats.errors import Refused, listed
 from formats.files import digest
 from formats.inputs import read_inputs, unfinished
@@ -18,7 +17,7 @@ from formats.model import ModelFile
 from formats.pack import Pack, Provenance
 from formats.recipe import Recipe, differences
 from formats.records import MADE_WITH
-from formats.run import is_run, read_header, read_metrics, read_model
+from formats.run import PackedModel, is_run, read_header, read_metrics, read_model
 from formats.verify import verify as verify_data
 from toolkit.cohort.fingerprints import Fingerprint
 from toolkit.cohort.labelling import label_slides

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from toolkit.batch.runner import Summary
+from toolkit.batch.summary import Summary
 from toolkit.interop import exporting, importing
 from toolkit.interop.writers import Tool
 from toolkit.paths import Paths, StrPath, as_path, as_paths

@@ -12,7 +12,7 @@ from toolkit.slides.options import ReaderName, Reading
 from toolkit.workflows.keywords import among, with_options
 
 if TYPE_CHECKING:
-    from toolkit.batch.runner import Summary
+    from toolkit.batch.summary import Summary
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ import polars as pl
 
 from formats.errors import Refused
 from formats.run import is_run, read_model
-from toolkit.batch.runner import Summary
+from toolkit.batch.summary import Summary
 from toolkit.packs import identifying, merging
 from toolkit.packs.options import PackOptions
 from toolkit.packs.packing import pack_bags, pack_model

@@ -3,7 +3,7 @@
 from typing import Any
 
 from formats.recipe import Tiling
-from toolkit.batch.runner import Summary
+from toolkit.batch.summary import Summary
 from toolkit.paths import Paths, StrPath, as_path, as_paths
 from toolkit.slides.options import Reading
 from toolkit.tiling import step

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from formats.dataset import Dataset, Removed
+from formats.dataset import Dataset
 from formats.errors import listed
 from formats.paths import map_at
 from formats.removal import remove_slides
+from formats.removed import Removed
 from toolkit.batch.inputs import place_of
 from toolkit.batch.job import Job
 
@@ -30,7 +31,7 @@ def removed_jobs(dataset: Path, removed: Removed, jobs: Mapping[str, Job[Any]]) 
     return {name: by for name, by in found.items() if by}
 
 
-def keep_out(step: str, dataset: Path, slides: Mapping[str, Path]) -> None:
+def exclude_removed(step: str, dataset: Path, slides: Mapping[str, Path]) -> None:
     """Say which slides stay out, and delete those that got in under another patient."""
     if not slides:
         return

@@ -1,6 +1,5 @@
 """What a call checks, and tells readers, before any work."""
 
-import itertools
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
@@ -18,15 +17,15 @@ from formats.removal import finish_removals
 from formats.writer import DatasetWriter
 from toolkit.batch.inputs import is_table, place_of, slide_id
 from toolkit.batch.job import UNREACHABLE, Job
-from toolkit.batch.keeping_out import keep_out, removed_jobs
 from toolkit.batch.origins import is_another_slide, same_id_message
+from toolkit.batch.removed_slides import exclude_removed, removed_jobs
 
 log = logging.getLogger(__name__)
 
 Jobs = Mapping[str, Job[Any]]
 
 
-def announce(
+def prepare_outputs(
     step: str,
     outputs: Sequence[DatasetWriter],
     jobs: Jobs,
@@ -34,11 +33,15 @@ def announce(
     index: int,
     inputs: Sequence[Path],
 ) -> tuple[list[str], list[dict[str, Record]]]:
-    """Say what all shards together owe. Returns shard `index`, and the current results."""
+    """Finish interrupted work, mark outdated results, and write the roster of all shards.
+
+    Returns the slides of shard `index`, and each output's current results.
+    """
     for output in outputs:
         removed = finish_removals(output.path)
         output.recover()
-        keep_out(step, output.path, gone := removed_jobs(output.path, removed, jobs))
+        gone = removed_jobs(output.path, removed, jobs)
+        exclude_removed(step, output.path, gone)
         jobs = {name: job for name, job in jobs.items() if name not in gone}
     shards = [[name for name in shard if name in jobs] for shard in shards]
     signatures = {name: job.signature for name, job in jobs.items() if job.signature != UNREACHABLE}
@@ -51,7 +54,7 @@ def announce(
         current.append(output.compare_with_input(earlier, signatures))
         if earlier and output.read().notes():
             manifest.rebuild(output.path)
-        _expect(step, output, jobs, shards, inputs)
+        _write_roster(step, output, jobs, shards, inputs)
     return shards[index], current
 
 
@@ -77,7 +80,8 @@ def _check_origins(
         if is_another_slide(output.slide(name), record, now):
             raise Refused(same_id_message(job.input, output.slide(name)))
         if not before or before.content != now.content:
-            replaced += [name] if record.status == "ok" else []
+            if record.status == "ok":
+                replaced.append(name)
         elif has_moved:
             moved[name] = now
     for name in moved.keys() & own:
@@ -90,14 +94,10 @@ def _check_origins(
         )
 
 
-def _expect(
+def _write_roster(
     step: str, output: DatasetWriter, jobs: Jobs, shards: list[list[str]], inputs: Sequence[Path]
 ) -> None:
-    whole = map_at(place_of(inputs), lambda path: is_table(path) or path.is_dir(), inputs)
-    searched = {path.resolve() for path in itertools.compress(inputs, whole)}
-    around_files = {
-        p.parent.resolve() for p, is_whole in zip(inputs, whole, strict=True) if not is_whole
-    }
+    searched, around_files = _input_folders(inputs)
     folders = digest(sorted(folder.as_uri() for folder in searched | around_files))
     # Another job may have been given the other files of such a folder.
     beside = cache(lambda: {slide_id(f.name) for folder in around_files for f in folder.glob("*")})
@@ -120,11 +120,23 @@ def _expect(
         )
     made_from = inputs[0] if len(inputs) == 1 and is_dataset(inputs[0]) else None
     output.expect(shards, folders=folders, made_from=made_from)
-    if removed := rosters and made_from and output.read().lost_from_input():
+    if rosters and made_from and (removed := output.read().describe_removed_upstream()):
         log.warning(f"{step}: {removed}")
-    elif kept := sorted(Dataset(output.path, only=lost).stored if lost else ()):
+    elif lost and (kept := sorted(Dataset(output.path, only=lost).stored)):
         log.warning(
             f"{step}: {len(kept)} slides of {output.path} are no longer in the input, such as "
             f"{kept[0]}. They are kept. To take them out, run "
             f"{remove_command([output.path], kept)}."
         )
+
+
+def _input_folders(inputs: Sequence[Path]) -> tuple[set[Path], set[Path]]:
+    """The folders and tables that were given whole, and the folders of the single files."""
+    whole = map_at(place_of(inputs), lambda path: is_table(path) or path.is_dir(), inputs)
+    searched, around_files = set(), set()
+    for path, is_whole in zip(inputs, whole, strict=True):
+        if is_whole:
+            searched.add(path.resolve())
+        else:
+            around_files.add(path.parent.resolve())
+    return searched, around_files
