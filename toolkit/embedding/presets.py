@@ -198,6 +198,7 @@ PRESETS = {
         licence=_APACHE,
         gated=True,
     ),
+    "digepath": _vit("xtxx/Digepath", 1024, "vit_large_patch16_224", gated=True),
     "mstar": _vit("Wangyh/mSTAR", 1024, "vit_large_patch16_224", gated=True),
 }
 
