@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -76,6 +76,10 @@ class ModelMetadata(Struct, frozen=True, kw_only=True):
     @property
     def all_targets(self) -> tuple[Target, ...]:
         return self.targets or (Target(task=self.task, name=self.target, classes=self.classes),)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As JSON: msgspec would not omit a pickled default, and the model's hash would change."""
+        return partial(msgspec.json.decode, type=ModelMetadata), (msgspec.json.encode(self),)
 
 
 @dataclass(frozen=True)

@@ -34,10 +34,19 @@ class Workers:
     """Up to `count` processes, started when needed and replaced when they die."""
 
     def __init__(
-        self, count: int, *, warm: Callable[..., object] | None = None, device: str = "auto"
+        self,
+        count: int,
+        *,
+        warm: Callable[..., object] | None = None,
+        device: str = "auto",
+        timeout: int | None = None,
     ) -> None:
-        """`warm` starts them all now, importing that function's module while the caller goes on."""
+        """`warm` starts them all now, importing that function's module while the caller goes on.
+
+        A call may take `timeout` seconds, or with 0 any time.
+        """
         self.count, self._device = count, device
+        self._timeout = TIMEOUT_SECONDS if timeout is None else timeout
         self._threads = ThreadPoolExecutor(count)
         self._own = threading.local()
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -87,7 +96,7 @@ class Workers:
         if process is None or process.poll() is not None:
             process = self._own.process = self._start()
         try:
-            pickle.dump((function, arguments, TIMEOUT_SECONDS), process.stdin)
+            pickle.dump((function, arguments, self._timeout), process.stdin)
             process.stdin.flush()
             result, error = pickle.load(process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):

@@ -1,6 +1,5 @@
 """Training each model of a study, and its predictions on the samples that it held out."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,18 +13,30 @@ from msgspec.structs import replace
 from formats.model import ModelFile, ModelMetadata
 from formats.run import FOLDS, MODEL, run_damage
 from formats.tensors import Array
+from toolkit.cohort.folds import Split
 from toolkit.cohort.seen import remembering
 from toolkit.models.mil.batch import Instances
-from toolkit.models.mil.ensemble import checkpoint_of, fit
+from toolkit.models.mil.ensemble import checkpoint_of
 from toolkit.models.mil.fit import CURVE_COLUMNS, TrainingSet
 from toolkit.models.mil.guide import Guide
 from toolkit.models.mil.inputs import SlideLoader, pick_exemplars
+from toolkit.models.mil.parallel import Fitting, fit_all
 from toolkit.models.mil.slide_model import SlideModel
 from toolkit.models.mil.study import FINAL, SlideStudy
 from toolkit.models.mil.tile_values import fit_map_scale
 from toolkit.tables.writing import write_csv
 
-log = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class _Job:
+    """One model to train. `load` gives any sample of the study as that model takes it."""
+
+    name: str
+    split: Split
+    metadata: ModelMetadata
+    load: Callable[[int], Instances]
+    guide: ModelFile | None = None
+    draws_maps: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,20 +58,25 @@ class CrossValidation:
         With `guided`, each part trains a guide first.
         """
         study = self.study
-        guides = {
-            name: Guide(self._model(name, partial(self._sample, None), role="guide"))
-            for name in (study.parts if guided else ())
-        }
+        guides: dict[str, Guide] = {}
+        if guided:
+            self._train([self._guide_job(part) for part in study.parts])
+            guides = {p: Guide(ModelFile.read(self._path(f"{p}-guide"))) for p in study.parts}
         exemplars = pick_exemplars(study.entries, guides)
+        jobs = [
+            self._job(part, exemplars.get(part), guides[part].file if guided else outside_guide)
+            for part in study.parts
+        ]
+        self._train(jobs)
         predictions = []
         unfamiliar: list[bool | None] = []
-        for name, split in study.parts.items():
-            load = partial(self._sample, exemplars.get(name))
-            trained = self._model(name, load, guide=guides[name].file if guided else outside_guide)
-            if name != FINAL:
-                model, rows = SlideModel.load(trained).to(self.device), split.test.tolist()
-                predictions.append(model.predict(map(load, rows), study.samples.covariates[rows]))
-                unfamiliar += map(model.unfamiliar, map(load, rows))
+        for job in jobs:
+            if job.name != FINAL:
+                model = SlideModel.load(ModelFile.read(self._path(job.name))).to(self.device)
+                rows = job.split.test.tolist()
+                samples = partial(map, job.load, rows)
+                predictions.append(model.predict(samples(), study.samples.covariates[rows]))
+                unfamiliar += map(model.unfamiliar, samples())
         if not study.cross_validated:
             ModelFile.read(self._path(study.splits[0].name)).write(self.out / MODEL)
         return np.concatenate(predictions), unfamiliar
@@ -78,40 +94,52 @@ class CrossValidation:
     def _path(self, name: str) -> Path:
         return self.out / (MODEL if name == FINAL else f"{FOLDS}/{name}.safetensors")
 
-    def _model(
-        self,
-        part: str,
-        load: Callable[[int], Instances],
-        *,
-        role: str | None = None,
-        guide: ModelFile | None = None,
-    ) -> ModelFile:
-        name, metadata = f"{part}-{role}" if role else part, self.metadata
-        if role:  # it only ranks tiles, for which one network will do
-            metadata = replace(metadata, settings=metadata.settings | {"members": 1, "ridge": 0.0})
-        path, curve_path = self._path(name), self.out / FOLDS / f"{name}.csv"
-        if curve_path.exists() and not run_damage(path):
-            return ModelFile.read(path)
+    def _job(
+        self, part: str, exemplars: Sequence[torch.Tensor] | None, guide: ModelFile | None
+    ) -> _Job:
+        metadata = self.metadata
         if guide is not None and (clustering := metadata.recipe.clustering):
             guided = replace(metadata.recipe, clustering=replace(clustering, guide=guide.hash))
             metadata = replace(metadata, recipe=guided)
+        load, is_kept = partial(self._sample, exemplars), not self.study.cross_validated
+        return _Job(part, self.study.parts[part], metadata, load, guide, is_kept or part == FINAL)
 
-        samples, split = self.study.samples, self.study.parts[part]
-        rows = split.train.tolist()
-        log.info(f"train: {name}, on {len(rows)} {samples.level}s")
+    def _guide_job(self, part: str) -> _Job:
+        """A guide only ranks tiles, for which one network will do."""
+        settings = self.metadata.settings | {"members": 1, "ridge": 0.0}
+        metadata, load = replace(self.metadata, settings=settings), partial(self._sample, None)
+        return _Job(f"{part}-guide", self.study.parts[part], metadata, load)
+
+    def _train(self, jobs: Sequence[_Job]) -> None:
+        jobs = [
+            job
+            for job in jobs
+            if not self._curve_path(job.name).exists() or run_damage(self._path(job.name))
+        ]
+        fitted = fit_all([self._fitting(job) for job in jobs], self.device)
+        for job, (model, curve) in zip(jobs, fitted, strict=True):
+            self._save(job, model, curve)
+
+    def _curve_path(self, name: str) -> Path:
+        return self.out / FOLDS / f"{name}.csv"
+
+    def _fitting(self, job: _Job) -> Fitting:
+        samples, rows = self.study.samples, job.split.train.tolist()
         data = TrainingSet(
-            lambda at: load(rows[at]),
+            lambda at: job.load(rows[at]),
             samples.targets[rows],
             samples.cohort.sites[rows],
             samples.cohort.patients[rows],
             samples.covariates[rows],
         )
-        stem, seed = self.out / FOLDS / name, (self.seed, split.repeat, split.fold)
-        model, curve = fit(metadata, data, seed=seed, device=self.device, checkpoint=stem)
+        seed = self.seed, job.split.repeat, job.split.fold
+        return Fitting(job.metadata, data, seed, checkpoint=self.out / FOLDS / job.name)
 
-        slides = samples.slides_of(split.train)
-        if not role and (part == FINAL or not self.study.cross_validated):
-            targets = np.repeat(data.targets, [len(samples.members[at]) for at in rows], axis=0)
+    def _save(self, job: _Job, model: SlideModel, curve: Array) -> None:
+        samples, rows = self.study.samples, job.split.train
+        slides = samples.slides_of(rows)
+        if job.draws_maps:
+            targets = samples.targets[rows].repeat([len(samples.members[at]) for at in rows], 0)
             model.map_scale = fit_map_scale(model, [samples.entries[at] for at in slides], targets)
         file = remembering(
             model.file(),
@@ -119,10 +147,10 @@ class CrossValidation:
             (str(samples.slides.rows[at].patient) for at in slides),
             (samples.slides.rows[at].site for at in slides),
         )
-        file = file if guide is None else file.with_guide(guide)
+        file = file if job.guide is None else file.with_guide(job.guide)
         table = pl.DataFrame(curve, schema=CURVE_COLUMNS, orient="row").with_row_index("epoch", 1)
-        write_csv(table.select(pl.lit(name).alias("model"), pl.all()), curve_path)
-        file.write(path)
+        table = table.select(pl.lit(job.name).alias("model"), pl.all())
+        write_csv(table, self._curve_path(job.name))
+        file.write(self._path(job.name))
         for member in range(members := model.settings.members):
-            checkpoint_of(stem, member, members).unlink(missing_ok=True)
-        return file
+            checkpoint_of(self.out / FOLDS / job.name, member, members).unlink(missing_ok=True)

@@ -85,9 +85,12 @@ def fit(
     model = SlideModel(metadata, [part.member for part in parts]).to(device)
     for part in parts:
         if tasks[0].couples_samples:  # each member has drifted to a level of its own
-            level = tasks[0].level_of(_outputs(model, part.member, data, np.arange(size)))
+            everyone = _outputs(model, part.member, data, np.arange(size))
+            level = tasks[0].level_of(everyone)
             part.member.rescale(slice(None), 1.0, np.array(-level))
-        outputs[part.scored] = _outputs(model, part.member, data, np.flatnonzero(part.scored))
+            outputs[part.scored] = everyone[part.scored] - level
+        else:
+            outputs[part.scored] = _outputs(model, part.member, data, np.flatnonzero(part.scored))
     # Threads only get in each other's way on problems of this size.
     with threadpool_limits(1, "blas"):
         for at, (task, span, rows, own) in enumerate(targets.each(truth)):
