@@ -14,13 +14,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import toolkit
-from benchmarks import embedding_mil, small_lesions
+from benchmarks import small_lesions
 from benchmarks.common import data_folder, fresh
 from formats.dataset import Dataset
 from toolkit.embedding.engine import Engine
 from toolkit.embedding.registry import load_encoder
 
-HELD_OUT, PATCHES, BAGS = 32, 1000, 300  # PATCHES of each class in each split
+HELD_OUT, PATCHES = 32, 500  # PATCHES of each class in each split
 # These slides are small, so their tiles overlap. Tuning used the two SVS files.
 SLIDES = {
     "Ki67": ("OS-2-ndpi.ome.tif", {"mpp": 0.25, "overlap": 56}),
@@ -81,19 +81,16 @@ def probe(name):
 
 
 def lesions(*seeds):
-    """A model of each precision scores the same test bags in both."""
-    patches = {
-        p: small_lesions.patch_features(precision=p, count=PATCHES) for p in ("auto", "int8")
-    }
-    normal, tumour = (patches["auto"][f"test_{kind}"] for kind in ("normal", "tumour"))
+    """Guided ProtoMixer, trained in one precision, scores the same test bags in each."""
+    print("| Seed | Trained in | AUROC in auto | int8 | fp32 |")
     for seed in map(int, seeds or [1, 2, 3]):
-        bags = small_lesions.compose(normal, tumour, BAGS, np.random.default_rng([seed, 1]))
-        for trained in patches:
-            score = embedding_mil.train(patches[trained], seed)
-            for tested in patches:
-                scores = score(embedding_mil.table_of(patches[tested], "test"), bags)
-                auroc = roc_auc_score(np.arange(BAGS) % 2, scores)
-                print(f"seed {seed}, trained on {trained}, tested on {tested}: AUROC {auroc:.4f}")
+        for precision in ("auto", "int8"):
+            model, aurocs = toolkit.load_model(small_lesions.trained("guided", seed, precision)), []
+            for tested in ("auto", "int8", "fp32"):
+                bags = small_lesions.cohort(seed, tested) / "test"
+                scores = model.predict(bags).sort("slide_id")["p_tumour"]
+                aurocs.append(f"{roc_auc_score(np.arange(len(scores)) % 2, scores):.4f}")
+            print(f"| {seed} | {precision} | {' | '.join(aurocs)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,14 +12,10 @@ from benchmarks import small_lesions
 HIDDEN, STEPS = 32, 150
 
 
-def table_of(patches, split):
-    return np.concatenate([patches[f"{split}_normal"], patches[f"{split}_tumour"]])
-
-
 def train(patches, seed):
     """On the small-lesion benchmark's 400 bags. Returns a scorer of a table's bags."""
     torch.manual_seed(seed)
-    table, rng = table_of(patches, "train"), np.random.default_rng(seed)
+    table, rng = small_lesions.table_of(patches, "train"), np.random.default_rng(seed)
     bags = small_lesions.compose(patches["train_normal"], patches["train_tumour"], 400, rng)
     first, attention = nn.Linear(table.shape[1], 2 * HIDDEN), nn.Linear(HIDDEN, 2)
 

@@ -16,7 +16,7 @@ from formats.recipe import Clustering
 from toolkit.prototypes.kmeans import make_bag
 from toolkit.tiling.grid import spread_sample
 
-SIDE, REGIONS, SLIDES, PATCHES = 110, 40, 60, 1000
+SIDE, REGIONS, SLIDES = 110, 40, 60
 SIZES = (128, 256, 512, 1024, 2048, 4096, SIDE**2)
 LESIONS = (0, 0.002, 0.02, 0.3)  # shares of the slide
 CELLS = np.argwhere(np.ones((SIDE, SIDE)))
@@ -53,7 +53,7 @@ def prototype_error(sample, whole):
 
 
 def main():
-    patches, rng = small_lesions.patch_features(count=PATCHES), np.random.default_rng(0)
+    patches, rng = small_lesions.patch_features(), np.random.default_rng(0)
     normal, tumour = patches["test_normal"], patches["test_tumour"]
     table, clusters = np.concatenate([normal, tumour]), small_lesions.clusters_of(normal)
     slides = [draw_slide(clusters, tumour, s, rng) for s in LESIONS for _ in range(SLIDES)]

@@ -15,9 +15,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import faiss
+import h5py
 import numpy as np
 import polars as pl
-import torch
 
 from benchmarks.common import SCRATCH, data_folder, toolkit
 from formats.tensors import Array
@@ -25,13 +25,12 @@ from toolkit.interop.importing import import_features
 
 FOLDER = SCRATCH / "small-lesions"
 BAG, PATCH_PIXELS = 500, 96
+BAGS = {"train": 400, "test": 300}
+COORDS = PATCH_PIXELS * np.column_stack(np.divmod(np.arange(BAG), 20))
 MODELS = {
-    "abmil-every-tile": ("abmil",),
-    "abmil-every-tile-plain": ("abmil", "--no-augment"),
+    "abmil": ("abmil", "--no-augment"),
     "centroids": ("protomixer",),
     "guided": ("protomixer", "--guided"),
-    "guided-augmented": ("protomixer", "--guided", "--augment"),
-    "guided-normalized": ("protomixer", "--guided", "--normalize"),
 }
 
 
@@ -70,60 +69,78 @@ def neighbours(tumour: Array, rng: np.random.Generator) -> Array:
 
 
 def compose(normal: Array, tumour: Array, count: int, rng: np.random.Generator) -> list[Array]:
-    """Rows in the table of normal and then tumour patches. Every second bag has a lesion."""
+    """Rows in the table of normal and then tumour patches. Every second bag has a round lesion."""
     cluster, bags = clusters_of(normal), []
     for number in range(count):
         chances = rng.dirichlet([0.7] * 20)[cluster] / np.bincount(cluster)[cluster]
         bag = rng.choice(len(normal), BAG, p=chances / chances.sum())
         if number % 2:
             size = round(BAG * 10 ** rng.uniform(-2, -1))
-            bag[:size] = len(normal) + rng.choice(neighbours(tumour, rng), size)
-        bags.append(rng.permutation(bag))
+            places = np.linalg.norm(COORDS - COORDS[rng.integers(BAG)], axis=1).argsort()[:size]
+            bag[places] = len(normal) + rng.choice(neighbours(tumour, rng), size)
+        bags.append(bag)
     return bags
 
 
-def import_bags(bags: Iterable[tuple[str, Array]], folder: Path) -> Path:
-    (folder / "pt").mkdir(parents=True, exist_ok=True)
+def table_of(patches: dict[str, Array], split: str) -> Array:
+    return np.concatenate([patches[f"{split}_normal"], patches[f"{split}_tumour"]])
+
+
+def patches(precision: str = "auto", *, develop: bool = False) -> dict[str, Array]:
+    """With `develop`, 4 in 10 of the training patches stand in for the test split."""
+    found, rng = patch_features(precision=precision), np.random.default_rng(0)
+    for kind in ("normal", "tumour") if develop else ():
+        mixed = rng.permutation(found[f"train_{kind}"])
+        found[f"train_{kind}"], found[f"test_{kind}"] = np.split(mixed, [len(mixed) * 6 // 10])
+    return found
+
+
+def drawn_bags(seed: int, split: str, *, develop: bool = False) -> dict[str, Array]:
+    found, rng = patches(develop=develop), np.random.default_rng([seed, BAGS[split]])
+    bags = compose(found[f"{split}_normal"], found[f"{split}_tumour"], BAGS[split], rng)
+    return {f"{split}{number:03}": bag for number, bag in enumerate(bags)}
+
+
+def import_bags(bags: Iterable[tuple[str, Array]], out: Path) -> None:
+    """The tiles lie on a grid, in their order."""
+    (files := out.with_suffix(".h5_files")).mkdir(parents=True, exist_ok=True)
     for name, bag in bags:
-        torch.save(torch.from_numpy(bag), folder / "pt" / f"{name}.pt")
-    import_features([folder / "pt"], folder / "features", encoder="resnet50-trunc")
-    shutil.rmtree(folder / "pt")
-    return folder / "features"
+        with h5py.File(files / f"{name}.h5", "w") as file:
+            file["features"], file["coords"] = bag, COORDS
+    import_features([files], out, encoder="resnet50-trunc", mpp=1.0, size=PATCH_PIXELS)
+    shutil.rmtree(files)
 
 
-def write_cohort(folder: Path, seed: int, *, develop: bool) -> None:
-    patches, rng = patch_features(), np.random.default_rng(seed)
-    if develop:
-        for kind in ("normal", "tumour"):
-            mixed = rng.permutation(patches[f"train_{kind}"])
-            patches[f"train_{kind}"], patches[f"test_{kind}"] = np.split(
-                mixed, [len(mixed) * 6 // 10]
-            )
-    rows, named = [], {}
-    for split, count in (("train", 400), ("test", 300)):
-        normal, tumour = patches[f"{split}_normal"], patches[f"{split}_tumour"]
-        table = np.concatenate([normal, tumour])
-        for number, bag in enumerate(compose(normal, tumour, count, rng)):
-            named[name := f"{split}{number:03}"] = table, bag
-            rows.append((name, name, "tumour" if number % 2 else "normal", split))
-    import_bags(((name, table[bag]) for name, (table, bag) in named.items()), folder)
-    columns = ["slide_id", "case_id", "label", "split"]
-    pl.DataFrame(rows, columns, orient="row").write_csv(folder / "labels.csv")
+def cohort(seed: int, precision: str = "auto", *, develop: bool = False) -> Path:
+    """A folder with `train`, `test` and `labels.csv`. The precision does not change the draw."""
+    folder = FOLDER / f"{'develop' if develop else 'test'}-{seed}-{precision}"
+    if (folder / "labels.csv").exists():
+        return folder
+    rows = []
+    for split in BAGS:
+        bags, table = (
+            drawn_bags(seed, split, develop=develop),
+            table_of(patches(precision, develop=develop), split),
+        )
+        import_bags(((name, table[bag]) for name, bag in bags.items()), folder / split)
+        rows += [(name, name, ("normal", "tumour")[n % 2]) for n, name in enumerate(bags)]
+    pl.DataFrame(rows, ["slide_id", "case_id", "label"], orient="row").write_csv(
+        folder / "labels.csv"
+    )
+    return folder
 
 
-def trained(name: str, seed: int, *, develop: bool) -> Path:
-    folder = FOLDER / f"{'develop' if develop else 'test'}-{seed}"
-    if not (folder / "labels.csv").exists():
-        write_cohort(folder, seed, develop=develop)
+def trained(name: str, seed: int, precision: str = "auto", *, develop: bool = False) -> Path:
+    folder = cohort(seed, precision, develop=develop)
     model, *options = MODELS[name]
-    options += ["--labels", str(folder / "labels.csv"), "--split-column", "split"]
-    toolkit("train", model, folder / "features", "--out", folder / name, "--seed", seed, *options)
+    options += ["--labels", str(folder / "labels.csv"), "--test", str(folder / "test")]
+    toolkit("train", model, folder / "train", "--out", folder / name, "--seed", seed, *options)
     return folder / name
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("seeds", nargs="*", type=int, default=[0, 1, 2])
+    parser.add_argument("seeds", nargs="*", type=int, default=[1, 2, 3])
     parser.add_argument("--develop", action="store_true")
     parser.add_argument("--models", default=",".join(MODELS))
     arguments = parser.parse_args()
