@@ -69,7 +69,7 @@ class _Toolkit(click.Group):
 @click.group(
     cls=_Toolkit,
     commands=[command for commands in COMMANDS.values() for command in commands],
-    context_settings={"auto_envvar_prefix": "TOOLKIT", "max_content_width": 100},
+    context_settings={"auto_envvar_prefix": "TOOLKIT"},
     epilog="Any option can also be set as TOOLKIT_<COMMAND>_<OPTION>.",
 )
 @click.version_option(__version__, message="%(version)s", allow_from_autoenv=False)

@@ -99,7 +99,7 @@ def _option(name: str, option: Option) -> click.Option:
         negation = f"/--no-{name}" if option.negatable else ""
         return click.Option([_flag(name) + negation, name], is_flag=True)
     return (_OnceOption if option.once else click.Option)(
-        [_flag(name), *filter(None, [option.also]), name],
+        [_flag(name), *filter(None, [option.alias]), name],
         type=str if option.comma_separated else option.kind,
         required=option.required,
         multiple=option.repeatable or option.once,
@@ -120,7 +120,7 @@ def _value(name: str, option: Option, given: Any) -> object:
 
 
 def _describe(name: str, option: Option, default: object) -> tuple[str, str]:
-    usage, notes = ", ".join(filter(None, [option.also, _flag(name)])), []
+    usage, notes = ", ".join(filter(None, [option.alias, _flag(name)])), []
     if option.negatable:
         usage += f", --no-{name}"
     if isinstance(option.kind, click.Choice):

@@ -30,7 +30,7 @@ class Option:
     negatable: bool = False
     comma_separated: bool = False
     once: bool = False
-    also: str | None = None
+    alias: str | None = None
 
 
 Options = Mapping[str, Option]
@@ -61,7 +61,7 @@ PRECISION: Options = {
 ASSUME: Options = {"assume_compatible": Option(bool, "Join imports whose scale is unknown.")}
 
 BATCH: Options = {
-    "shard": Option(str, "Do share I of N, counted from 0.", "I/N"),
+    "shard": Option(str, "Process only part I of N of the slides, counted from 0.", "I/N"),
     "max_failed": Option(int, "Exit with 0 if at most this many slides fail.", "N"),
     "workers": Option(int, "Cores to use.", "N", "all allowed"),
 }
@@ -70,7 +70,7 @@ TILING: Options = {
     "magnification": Option(float, "Another way to give --mpp: 20 is 0.5.", "X"),
     "size": Option(int, "A tile's side in pixels.", "N"),
     "overlap": Option(int, "Pixels that neighbouring tiles share.", "N"),
-    "min_tissue": Option(float, "The least share of a tile that is tissue.", "X"),
+    "min_tissue": Option(float, "The minimum fraction of a tile that is tissue.", "X"),
     "max_tiles": Option(int, "Take a sample of each slide, spread over its tissue.", "N"),
     "seed": Option(int, "The random seed of that sample.", "N"),
     "codec": Option(choice(Codec), "How tiles are encoded."),
@@ -95,9 +95,13 @@ LABELS: Options = {
     "slide_table": Option(
         PATH, "Each slide's patient, where labels are per patient.", "TABLE", once=True
     ),
-    "patient_pattern": Option(str, "Finds the patient in a slide's id.", "REGEX", once=True),
+    "patient_pattern": Option(
+        str, "A regular expression that finds the patient in a slide's id.", "REGEX", once=True
+    ),
     "label_map": Option(str, "Rename a class. OLD= leaves it out.", "OLD=NEW", repeatable=True),
 }
+#: For commands that list --labels among their first options.
+COLUMNS = {name: option for name, option in LABELS.items() if name != "labels"}
 PATIENTS = pick(
     LABELS,
     "slide_column",
@@ -107,17 +111,28 @@ PATIENTS = pick(
     "slide_table",
     "patient_pattern",
 )
-COVARIATES: Options = {
-    "covariate": Option(str, "A clinical column, numeric or categorical.", "NAME", repeatable=True)
+FOLLOW_UP: Options = {
+    "time_column": column("The column of follow-up times, for survival."),
+    "event_column": column("For survival: the column in which 1 is an event."),
+    "censored_column": column("Instead of --event-column: the column in which 1 is censored."),
 }
 OUTCOMES: Options = {
-    "time_column": column("The column of follow-up times, for survival."),
-    "event_column": column("With it: the column in which 1 is an event."),
-    "censored_column": column("Or: the column in which 1 is censored."),
-    **COVARIATES,
+    **FOLLOW_UP,
+    "covariate": Option(str, "A clinical column, numeric or categorical.", "NAME", repeatable=True),
 }
 SURVIVAL_AT: Options = {
     "survival_at": Option(float, "Predict survival at this time.", "TIME", repeatable=True)
+}
+KEYS: dict[str, Options] = {
+    "Sealed packs": {
+        "identity": Option(PATH, "Your private SSH key, to decrypt.", "KEY", repeatable=True),
+        "signers": Option(
+            PATH,
+            "An allowed_signers file. A pack must be signed by a key listed for its site.",
+            "FILE",
+            once=True,
+        ),
+    }
 }
 
 

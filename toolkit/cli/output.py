@@ -33,6 +33,22 @@ def hashes(weights: dict[str, str]) -> None:
         click.echo(f"{name}  {digest}")
 
 
+def encoders(rows: list[dict[str, Any]], *, json: bool = False) -> None:
+    if json:
+        click.echo(json_text.dumps(rows, indent=2))
+        return
+    line = "{:16}{:7}{:22}{:7}{:7}{}".format
+    click.echo(line(*rows[0]))
+    for row in rows:
+        click.echo(line(*map(_cell, row.values())))
+
+
+def removed(slides_by_dataset: dict[str, list[str]]) -> None:
+    for dataset, slides in slides_by_dataset.items():
+        what = f"removed {', '.join(slides)}" if slides else "has none of these slides"
+        click.echo(printable(f"{dataset}: {what}"))
+
+
 def comparison(table: "pl.DataFrame") -> None:
     from toolkit.workflows.compare import as_text
 
@@ -53,6 +69,12 @@ def findings(found: "list[Finding]") -> int:
     for finding in found:
         click.echo(finding)
     return int(any(finding.level == "fault" for finding in found))
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return str(value)
 
 
 def _outline(values: dict[str, Any], indent: str = "") -> Iterator[str]:

@@ -1,15 +1,9 @@
 """`embed`, `cluster`, `recipe`, `encoders` and `fetch`."""
 
-import json as json_text
-from typing import Any
-
-import click
-
 from formats.recipe import EmbeddingPrecision
 from toolkit.cli import options as o
 from toolkit.cli import output
 from toolkit.cli.command import Command
-from toolkit.cli.keys import KEYS
 from toolkit.cli.options import PATH, Option
 
 _ENCODER = Option(
@@ -48,7 +42,7 @@ EMBED = Command(
         "Tiling": o.TILING,
         "Slides": o.READING,
         "Batch": o.BATCH,
-        **KEYS,
+        **o.KEYS,
     },
     finish=output.status,
 )
@@ -69,7 +63,7 @@ CLUSTER = Command(
             **o.ASSUME,
         },
         "Batch": o.BATCH,
-        **KEYS,
+        **o.KEYS,
     },
     finish=output.status,
 )
@@ -79,7 +73,7 @@ RECIPE = Command(
     "recipes:write_recipe",
     "Write the settings behind a dataset or model, for other sites' --recipe.",
     {"PATH": "A dataset, pack, run or packed model."},
-    {"Options": o.output("FILE.json", "The recipe file."), **KEYS},
+    {"Options": o.output("FILE.json", "The recipe file."), **o.KEYS},
 )
 
 FETCH = Command(
@@ -87,21 +81,9 @@ FETCH = Command(
     "embed:fetch",
     "Download weights into HF_HOME, for nodes without a network.",
     {"[ENCODERS]...": "Encoders, as --encoder names them. By default, embed's."},
-    KEYS,
+    o.KEYS,
     finish=output.hashes,
 )
-
-
-def _show_encoders(rows: list[dict[str, Any]], *, json: bool = False) -> None:
-    if json:
-        click.echo(json_text.dumps(rows, indent=2))
-        return
-    line = "{:16}{:7}{:22}{:7}{:7}{}".format
-    click.echo(line(*rows[0]))
-    for row in rows:
-        click.echo(
-            line(*(("yes" if v else "no") if isinstance(v, bool) else str(v) for v in row.values()))
-        )
 
 
 ENCODERS = Command(
@@ -110,6 +92,6 @@ ENCODERS = Command(
     "List the named encoders, with their widths, licences and gating.",
     {},
     {"Options": {"json": Option(bool, "Print JSON.")}},
-    finish=_show_encoders,
+    finish=output.encoders,
     own=["json"],
 )

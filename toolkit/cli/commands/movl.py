@@ -59,7 +59,7 @@ MOVL = Command(
             "slide_column": replace(
                 o.LABELS["slide_column"],
                 help="The column of image or slide ids.",
-                also="--image-column",
+                alias="--image-column",
             ),
         },
     },

@@ -1,4 +1,4 @@
-"""`predict` and `report`."""
+"""`predict`, `evaluate` and `report`."""
 
 from dataclasses import replace
 
@@ -7,7 +7,6 @@ from toolkit.cli import options as o
 from toolkit.cli import output
 from toolkit.cli.command import Command
 from toolkit.cli.commands.training import FOLDS
-from toolkit.cli.keys import KEYS
 from toolkit.cli.options import PATH, Option, Options, choice
 
 _REPLAY: Options = {
@@ -46,10 +45,10 @@ PREDICT = Command(
         },
         "Labels to show on the pages": {
             **o.pick(o.LABELS, "label_column", "label_map"),
-            **o.pick(o.OUTCOMES, "time_column", "event_column", "censored_column"),
+            **o.FOLLOW_UP,
         },
         "Slides": o.READING,
-        **KEYS,
+        **o.KEYS,
     },
     finish=output.status,
 )
@@ -62,16 +61,17 @@ EVALUATE = Command(
     {
         "Options": {
             **o.output("DIR", "A folder for the metrics, predictions and report."),
+            **o.pick(o.LABELS, "labels"),
             **_REPLAY,
         },
         "Label table": {
-            **o.LABELS,
-            **o.pick(o.OUTCOMES, "time_column", "event_column", "censored_column"),
+            **o.COLUMNS,
+            **o.FOLLOW_UP,
             **_LEVEL,
             **o.pick(FOLDS, "one_slide_per_patient"),
         },
         "Slides": o.READING,
-        **KEYS,
+        **o.KEYS,
     },
     finish=output.evaluation,
 )
@@ -90,6 +90,6 @@ REPORT = Command(
             ),
         },
         "Label table": o.LABELS,
-        **KEYS,
+        **o.KEYS,
     },
 )

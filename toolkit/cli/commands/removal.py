@@ -1,18 +1,9 @@
 """`remove`."""
 
-import click
-
 from toolkit.cli import options as o
+from toolkit.cli import output
 from toolkit.cli.command import Command
-from toolkit.cli.logs import printable
 from toolkit.cli.options import Option
-
-
-def _say_removed(removed: dict[str, list[str]]) -> None:
-    for dataset, slides in removed.items():
-        what = f"removed {', '.join(slides)}" if slides else "has none of these slides"
-        click.echo(printable(f"{dataset}: {what}"))
-
 
 REMOVE = Command(
     "remove",
@@ -26,5 +17,5 @@ REMOVE = Command(
         },
         "Patients": o.pick(o.LABELS, "labels", *o.PATIENTS),
     },
-    finish=_say_removed,
+    finish=output.removed,
 )

@@ -3,7 +3,6 @@
 from toolkit.cli import options as o
 from toolkit.cli import output
 from toolkit.cli.command import Command
-from toolkit.cli.keys import KEYS
 from toolkit.cli.options import PATH, Option, Options
 
 _ANYTHING = {"PATH": "A dataset, a pack or a run."}
@@ -11,7 +10,10 @@ _ANYTHING = {"PATH": "A dataset, a pack or a run."}
 PACKING: Options = {
     "site": Option(str, "Your hospital's name.", "NAME"),
     "key": Option(
-        PATH, "The key of the pseudonyms. Keep to one.", "FILE", "protobag.key beside SOURCE"
+        PATH,
+        "The secret key of the pseudonyms. Use the same one for every pack.",
+        "FILE",
+        "protobag.key beside SOURCE",
     ),
     "keep_ids": Option(bool, "Send real ids in place of pseudonyms."),
     "keep_sites": Option(bool, "Send the table's site column."),
@@ -29,7 +31,7 @@ PACK = Command(
         "Sealed packs": {
             "to": Option(PATH, "Encrypt to this public SSH key.", "KEY.pub", repeatable=True),
             "sign": Option(PATH, "Sign with this private SSH key.", "KEY", once=True),
-            **KEYS["Sealed packs"],
+            **o.KEYS["Sealed packs"],
         },
         "Label table": {**o.LABELS, **o.OUTCOMES},
     },
@@ -47,7 +49,7 @@ MERGE = Command(
             **o.pick(o.LABELS, "label_map"),
             **o.ASSUME,
         },
-        **KEYS,
+        **o.KEYS,
     },
     finish=output.status,
 )
@@ -70,7 +72,7 @@ INSPECT = Command(
     "inspection:inspect",
     "Show what a dataset, pack or run holds, and how it was made.",
     _ANYTHING,
-    {"Options": {"json": Option(bool, "Print JSON.")}, **KEYS},
+    {"Options": {"json": Option(bool, "Print JSON.")}, **o.KEYS},
     finish=output.contents,
     own=["json"],
 )
@@ -84,13 +86,13 @@ VERIFY = Command(
         "Options": {
             "against": Option(
                 PATH,
-                "Today's data. Tells if a run learnt from slides that are gone.",
+                "The current data, to check that a run learnt from no slide that is now gone.",
                 "DATA",
                 repeatable=True,
             )
         },
         "Label table": {**o.LABELS, **o.OUTCOMES},
-        **KEYS,
+        **o.KEYS,
     },
     finish=output.damage,
 )

@@ -7,7 +7,7 @@ from toolkit.cli import options as o
 from toolkit.cli import output
 from toolkit.cli.command import Command
 from toolkit.cli.commands.movl import MOVL
-from toolkit.cli.keys import KEYS
+from toolkit.cli.examples import EXAMPLES
 from toolkit.cli.options import PATH, Option, Options, choice
 from toolkit.cohort.protocol import SplitBy
 from toolkit.models.mil.heads import HEADS, SWITCHES, Head
@@ -30,7 +30,9 @@ FOLDS: Options = {
     "folds": Option(int, "Folds of cross-validation.", "N"),
     "repeats": Option(int, "Repeats of it, each with other folds.", "N"),
     "split_by": Option(choice(SplitBy), "What stays within one fold."),
-    "one_slide_per_patient": Option(bool, "Where no patient is known, each slide is one."),
+    "one_slide_per_patient": Option(
+        bool, "Treat a slide with no known patient as its own patient."
+    ),
     "seed": Option(int, "The random seed of the folds and the training.", "N"),
 }
 
@@ -82,12 +84,12 @@ def _slide_model(head: Head) -> Command:
         head.summary,
         {"INPUTS...": "Bag datasets, packs or feature datasets."},
         {
-            "Options": {**o.RUN_FOLDER, **o.ASSUME, **o.DEVICE},
-            "Label table": o.LABELS,
+            "Options": {**o.RUN_FOLDER, **o.pick(o.LABELS, "labels"), **o.DEVICE, **o.ASSUME},
+            "Label table": o.COLUMNS,
             "Task": TASK,
             "Evaluation": {**FOLDS, **HELD_OUT},
             "Model": SLIDE_MODEL,
-            **KEYS,
+            **o.KEYS,
         },
         fixed={"model": head.model},
         hidden=hidden,
@@ -98,6 +100,7 @@ TRAIN = click.Group(
     "train",
     [*(_slide_model(head) for head in HEADS.values() if head.preset == "default"), MOVL],
     help="Train and evaluate a model.",
+    epilog=f"Example: toolkit train protomixer {EXAMPLES['protomixer']}",
 )
 
 SWEEP = Command(
@@ -108,9 +111,10 @@ SWEEP = Command(
     {
         "Options": {
             **o.output("DIR", "A folder for the bags, runs and sweep.csv."),
+            **o.pick(o.LABELS, "labels"),
             **o.DEVICE,
         },
-        "Label table": o.LABELS,
+        "Label table": o.COLUMNS,
         "Task": TASK,
         "Evaluation": FOLDS,
         "Model": {
