@@ -16,7 +16,8 @@ from toolkit.models.mil.study import plan_study
 from toolkit.packs.pseudonyms import Pseudonyms
 from toolkit.tables.options import LabelOptions
 from toolkit.workflows.sharing import merge, pack
-from toolkit.workflows.train import sources_from, train
+from toolkit.workflows.train import train
+from toolkit.workflows.train_options import sources_from
 
 
 def plan(inputs, table=None, protocol=None, **options):

@@ -6,7 +6,8 @@ from sklearn import metrics as reference
 
 from formats.model import Target
 from toolkit.tasks import evaluation
-from toolkit.tasks.classification import Classification, positive_class, site_alone
+from toolkit.tasks.classification import Classification, positive_class
+from toolkit.tasks.site_baseline import site_alone
 from toolkit.tasks.task import HeldOut
 
 

@@ -70,7 +70,7 @@ def cross_validation(
     _check_class_sizes(labels, groups, classes, protocol.split_by, folds)
     if (count := len(np.unique(groups))) < max(folds, 2):
         raise Refused(
-            f"The cohort has {count} {protocol.split_by}{'s' * (count != 1)}, too few for "
+            f"The cohort has {_counted(count, protocol.split_by)}, too few for "
             f"{protocol.folds} folds. Add data, or lower --folds."
         )
     splits = []
@@ -95,11 +95,15 @@ def _check_class_sizes(
         found = len(np.unique(groups[labels == code]))
         if found < needed:
             fewer = f"Use --folds {found}, or leave" if found > 1 else "Leave"
-            numbers = all(other.lstrip("-").isdecimal() for other in classes) and len(classes) > 4
-            raise Refused(
-                f"The class {name!r} comes from {found} {unit}{'s' * (found != 1)}, and these "
-                f"folds need {needed}. {fewer} it out with --label-map '{name}=', or merge it "
-                f"into another with --label-map '{name}=OTHER'."
-                + " If these are measurements, pass --task regression."
-                * numbers
+            message = (
+                f"The class {name!r} comes from {_counted(found, unit)}, and these folds need "
+                f"{needed}. {fewer} it out with --label-map '{name}=', or merge it into another "
+                f"with --label-map '{name}=OTHER'."
             )
+            if len(classes) > 4 and all(other.lstrip("-").isdecimal() for other in classes):
+                message += " If these are measurements, pass --task regression."
+            raise Refused(message)
+
+
+def _counted(count: int, unit: str) -> str:
+    return f"{count} {unit}" if count == 1 else f"{count} {unit}s"

@@ -26,12 +26,11 @@ _MOST_SLIDES_A_PATIENT, _TIMES_THE_MEDIAN = 100, 20
 
 
 def label_slides(
-    sets: Sequence[tuple[Collection, TableSource | None]],
+    sets: Sequence[tuple[Collection, LabelTable | TableSource | None]],
     options: LabelOptions,
     *,
     unlabelled: Unlabelled = "drop",
     drop_twins: bool = True,
-    needs_labels: bool = True,
 ) -> tuple[Cohort, list[SlideEntry]]:
     """The cohort in some collections, each with its table, and the entry of each of its slides."""
     entries = [entry for collection, _ in sets for entry in collection.entries]
@@ -41,8 +40,10 @@ def label_slides(
         samples = [_sample(entry, collection.min_tiles) for entry in collection.entries]
         ids = [sample.id for sample in samples]
         matches = None
-        if table is not None:
-            read = LabelTable.read(table, options, needs_labels=needs_labels)
+        if isinstance(table, LabelTable):
+            matches = match_rows(table, ids)
+        elif table is not None:
+            read = LabelTable.read(table, options)
             if unlabelled == "keep_without_table":  # the table decides whose data leaves
                 refuse_hidden_rows(table)
             matches = match_rows(read, ids)
@@ -68,7 +69,7 @@ def _sample(entry: SlideEntry, min_tiles: int) -> Sample:
         id=record.slide_id,
         origin=str(entry.origin),
         carried=LabelRow(record.label, record.case_id, record.site, values=record.values),
-        names=(record.slide_id.removeprefix(f"{entry.pack_site}/"),),
+        names=(entry.bare_id,),
         pack_site=site,
         unusable=unusable,
     )

@@ -47,7 +47,9 @@ def resolve(
     every_label = {label for fact in facts for label in fact.sample.carried.labels}
     renames = class_renames(options.label_map, every_label.union(*(t.labels for t in tables)))
     for fact in facts:
-        fact.settle_label(renames, unlabelled, has_table=sets[fact.set].matches is not None)
+        has_table = sets[fact.set].matches is not None
+        stays = unlabelled == "keep" or (unlabelled == "keep_without_table" and not has_table)
+        fact.settle_label(renames, stays_unlabelled=stays)
     if not tables:
         _keep_columns_asked_for(facts, options)
     # A measurement is in `values` too, and is no class.
@@ -66,34 +68,42 @@ def resolve(
     names = _patient_names(facts, claims, groups)
     sites, sites_from = _sites(facts)
 
-    kept = [at for at, fact in enumerate(facts) if not fact.cause]
+    kept = {at: fact for at, fact in enumerate(facts) if not fact.cause}
     rows = [
         LabelRow(fact.label, names.get(groups[at]), sites[at], fact.split, fact.values)
-        for at in kept
-        for fact in [facts[at]]
+        for at, fact in kept.items()
     ]
     # Patients are numbered by name, so that folds do not depend on the order of the inputs.
-    order = {groups[at]: spelling_key(names.get(groups[at], facts[at].sample.id)) for at in kept}
+    order = {groups[at]: spelling_key(names.get(groups[at], f.sample.id)) for at, f in kept.items()}
     number = {group: n for n, group in enumerate(sorted(order, key=order.__getitem__))}
+    return Cohort(
+        kept=np.array(list(kept), np.int64),
+        sets=np.array([fact.set for fact in kept.values()], np.int64),
+        ids=[fact.sample.id for fact in kept.values()],
+        rows=rows,
+        patients=np.array([number[groups[at]] for at in kept], np.int64),
+        left_out=_left_out(facts, tables),
+        columns=_columns_read(sets),
+        patients_from=sources,
+        sites_from=sites_from,
+    )
+
+
+def _left_out(facts: Sequence[Facts], tables: Sequence[Matches]) -> dict[str, list[str]]:
     left_out: dict[str, list[str]] = {"empty_or_failed": [], "slides_without_label": []}
     for fact in facts:
         if fact.cause:
             left_out.setdefault(fact.cause, []).append(fact.sample.id)
-    return Cohort(
-        kept=np.array(kept, np.int64),
-        sets=np.array([facts[at].set for at in kept], np.int64),
-        ids=[facts[at].sample.id for at in kept],
-        rows=rows,
-        patients=np.array([number[groups[at]] for at in kept], np.int64),
-        left_out=left_out | {"labels_without_slide": _unused_rows(tables)},
-        columns={
-            PurePath(own.matches.table).name + " (test set)" * number: own.matches.columns
-            for number, own in enumerate(sets)
-            if own.matches
-        },
-        patients_from=sources,
-        sites_from=sites_from,
-    )
+    return left_out | {"labels_without_slide": _unused_rows(tables)}
+
+
+def _columns_read(sets: Sequence[SampleSet]) -> dict[str, dict[str, str]]:
+    columns = {}
+    for number, own in enumerate(sets):
+        if own.matches:
+            name = PurePath(own.matches.table).name
+            columns[name if number == 0 else f"{name} (test set)"] = own.matches.columns
+    return columns
 
 
 def _keep_columns_asked_for(facts: Sequence[Facts], options: LabelOptions) -> None:
@@ -113,36 +123,33 @@ def _keep_columns_asked_for(facts: Sequence[Facts], options: LabelOptions) -> No
                 f"carries {has or 'no such columns'}. Give a table with --labels, or leave the "
                 "option out."
             )
-    for fact in facts if wanted else ():
+    if not wanted:
+        return
+    for fact in facts:
         fact.values = {
             key: cell
             for key, cell in fact.values.items()
             if column_key(key) in wanted or key.startswith("covariate:")
         }
-        fact.label = (
-            fact.label if any(key.startswith(("label:", "about:")) for key in fact.values) else None
-        )
+        if not any(key.startswith(("label:", "about:")) for key in fact.values):
+            fact.label = None
 
 
 def _check_labels(facts: Sequence[Facts]) -> None:
     for number in {fact.set for fact in facts}:
-        check_sources_agree(
-            [
-                (f.sample.carried.site or source, source, str(f.label))
-                for f in facts
-                if f.set == number
-                for source in [f.table.table if f.table else f.sample.origin]
-            ]
-        )
+        labels = []
+        for fact in facts:
+            if fact.set == number:
+                source = fact.table.table if fact.table else fact.sample.origin
+                labels.append((fact.sample.carried.site or source, source, str(fact.label)))
+        check_sources_agree(labels)
     check_spellings(str(fact.label) for fact in facts)
 
 
 def _drop_twins(facts: Sequence[Facts], find_twins: FindTwins | None) -> list[int]:
     """Leave out each later copy of a slide. Returns the number of each sample's first copy."""
-    numbers, first = (
-        [at for at, fact in enumerate(facts) if not fact.cause],
-        list(range(len(facts))),
-    )
+    numbers = [at for at, fact in enumerate(facts) if not fact.cause]
+    first = list(range(len(facts)))
     twin_of = {later: earlier for earlier, later in find_twins(numbers)} if find_twins else {}
     with_id: dict[tuple[int, str], int] = {}
     for later in numbers:
@@ -186,9 +193,9 @@ def _patient_names(
 
 
 def _sites(facts: Sequence[Facts]) -> tuple[list[str | None], list[str]]:
-    """A table's site column rules the inputs that it describes, and a blank in it stays unknown.
+    """A table's site column overrides the inputs that it describes, and a blank stays unknown.
 
-    Barcodes serve only where nothing else names a site: their sites are other units.
+    Barcodes serve only where nothing else names a site: a tissue source site is not a hospital.
     """
     from_table = [fact.table is not None and "site" in fact.table.columns for fact in facts]
     pairs = list(zip(facts, from_table, strict=True))

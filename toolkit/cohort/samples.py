@@ -62,23 +62,20 @@ class Facts:
     def names(self) -> tuple[str, ...]:
         return self.sample.names or (self.sample.id,)
 
-    def settle_label(
-        self, renames: dict[str, str], unlabelled: Unlabelled, has_table: bool
-    ) -> None:
+    def settle_label(self, renames: dict[str, str], *, stays_unlabelled: bool) -> None:
         given = self.sample.carried
         if self.table is not None and self.table.has_outcomes:
             given = self.row
         self.label = renames.get(given.label or "", given.label) or None
         for key, cell in {**given.values, **self.row.values}.items():
-            if renamed := renames.get(cell, cell) if key.startswith("label:") else cell:
+            renamed = renames.get(cell, cell) if key.startswith("label:") else cell
+            if renamed:
                 self.values[key] = renamed
         if self.sample.unusable:
             self.cause = self.sample.unusable
         elif given.has_outcome and not LabelRow(self.label, values=self.values).has_outcome:
             self.cause = "dropped_by_label_map"
-        elif not given.has_outcome and (
-            unlabelled == "drop" or (unlabelled != "keep" and has_table)
-        ):
+        elif not given.has_outcome and not stays_unlabelled:
             self.cause = "slides_without_label"
 
     def claims(self, pattern: str | None) -> Iterator[Claim]:

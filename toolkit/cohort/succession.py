@@ -1,4 +1,4 @@
-"""Which of a site's packs takes the place of which. A pack has no date, and names those it ends."""
+"""Which of a site's packs replaces which. A pack has no date, and lists those it replaces."""
 
 from collections.abc import Collection
 

@@ -56,18 +56,19 @@ def slides_of_patients(
             choices = ", ".join(sorted(f"{site}/{name}" for site in sites if site))
             raise Refused(f"Several sites have a patient {name}. Name one: {choices}.")
         found[name] = [slide for slide, g in zip(ids, groups, strict=True) if g in meant]
-    nobodys = (name for name, own in zip(ids, claims, strict=True) if own[0].source == _OWN_ID)
-    return found, [name for name in nobodys if name in records]
+    unknown = (name for name, own in zip(ids, claims, strict=True) if own[0].source == _OWN_ID)
+    return found, [name for name in unknown if name in records]
 
 
 def _sample(record: Record) -> Sample:
     site, slash, bare = record.slide_id.partition("/")
+    slides_site = site if slash else None
     owner, has_owner, _ = (record.case_id or "").partition("/")
     return Sample(
         id=record.slide_id,
         carried=LabelRow(patient=record.case_id),
         names=(bare if slash else record.slide_id,),
-        pack_site=owner if has_owner else site if slash else None,
+        pack_site=owner if has_owner else slides_site,
     )
 
 

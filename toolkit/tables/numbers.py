@@ -43,10 +43,11 @@ def parse_numbers(cells: Sequence[str | None], rows: Sequence[str], column: str)
         (abs(_value(texts[c], "")) for c, mark in marks.items() if mark == ""), default=0
     )
     largest_unclear = max((abs(_value(texts[cell], None)) for cell in unclear), default=0)
-    points_group = "," in proven or (not proven and largest_whole > 2 * largest_unclear)
+    point_is_ambiguous = "," in proven or (not proven and largest_whole > 2 * largest_unclear)
+    comma_is_ambiguous = proven != {","}
     refuse(
-        {cell for cell in unclear if (proven != {","} if "," in cell else points_group)},
-        "has a mark that may part thousands or decimals",
+        {cell for cell in unclear if (comma_is_ambiguous if "," in cell else point_is_ambiguous)},
+        "has a mark that may separate thousands or decimals",
         "Save the column without thousands separators, and with a decimal point.",
     )
     numbers = {cell: _value(texts[cell], mark) for cell, mark in marks.items()}
@@ -64,7 +65,7 @@ def _tidy(cell: str) -> str:
 
 
 def _decimal_mark(text: str) -> str | None:
-    """Empty for a whole number, and None where its one mark could also part thousands."""
+    """Empty for a whole number, and None where its one mark could also separate thousands."""
     marks = re.findall("[.,]", text)
     if len(marks) == 1:
         return None if _GROUPED.fullmatch(text) else str(marks[0])
@@ -73,5 +74,5 @@ def _decimal_mark(text: str) -> str | None:
 
 def _value(text: str, mark: str | None) -> float:
     if mark is not None:
-        text = re.sub("[.,]", lambda found: "." * (found[0] == mark), text)
+        text = re.sub("[.,]", lambda found: "." if found[0] == mark else "", text)
     return float(text.replace(",", "."))

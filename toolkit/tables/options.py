@@ -9,6 +9,10 @@ from formats.errors import Refused
 from toolkit.paths import StrPath
 
 ROLES = ("slide", "label", "patient", "site", "split")
+ASK_FOR_FOLLOW_UP = (
+    "Survival needs --time-column, and one of --event-column (1 is an event) and "
+    "--censored-column (1 is censored)."
+)
 
 
 class DataFrame(Protocol):
@@ -56,10 +60,7 @@ class LabelOptions:
                 raise Refused(f"--{role}-column takes the name of one column.")
         statuses = [name for name in (self.event_column, self.censored_column) if name is not None]
         if len(statuses) != (self.time_column is not None):
-            raise Refused(
-                "Survival needs --time-column, and one of --event-column (1 is an event) and "
-                "--censored-column (1 is censored)."
-            )
+            raise Refused(ASK_FOR_FOLLOW_UP)
         targets = {name.casefold() for name in (*self.label_columns, *self.follow_up)}
         if leaks := [name for name in self.covariates if name.casefold() in targets]:
             raise Refused(f"--covariate {leaks[0]} is also what is predicted. Leave it out.")

@@ -66,7 +66,7 @@ def parse_scale(table: Path, text: str | None) -> float | str:
 
 
 def _refuse_near_misses(table: Table) -> None:
-    """An id that is passed over leaves a file's name in its place, which may be a patient's."""
+    """An id column that is ignored leaves a file's name in its place, which may be a patient's."""
     for column, pattern in _NEAR_MISSES.items():
         near = [typed for key, typed in table.headers.items() if re.fullmatch(pattern, key)]
         if near and column not in table.headers:

@@ -31,7 +31,7 @@ def read_csv(path: Path) -> pl.DataFrame:
     return table.with_columns(pl.when(bare.str.contains(_FORMULA)).then(bare).otherwise(text))
 
 
-def check_writable(path: Path, columns: str = "status,predicted,p_") -> None:
+def check_writable(path: Path, *, columns: str = "status,predicted,p_") -> None:
     """Refuse a path that cannot be written, or holds anything but a table with these columns."""
     if path.is_dir():
         raise Refused(f"{path} is a folder. Name a file with --out, such as {path / 'table.csv'}.")

@@ -11,9 +11,10 @@ import numpy as np
 from formats.errors import Refused, listed
 from formats.model import Target
 from formats.tensors import Array
-from toolkit.cohort.folds import Indices, assign_folds, codes
+from toolkit.cohort.folds import Indices, codes
 from toolkit.tasks.metrics import Scorer, class_scorer
 from toolkit.tasks.options import TaskOptions
+from toolkit.tasks.site_baseline import site_alone
 from toolkit.tasks.task import Cells, HeldOut, Task, with_interval
 
 if TYPE_CHECKING:
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_CLASSES = 256
-SITE_ALONE_FOLDS = 5
 _NEGATIVE = re.compile(
     r"0|-|no|non.+|not .+|false|absent|normal|benign|healthy|control|low|.*neg([aá]ti.+)?|.+-"
     r"|(no|without|kein|keine)[ _].+|nein|n|wt|wild.?type|mss|pmmr",
@@ -100,7 +100,8 @@ class Classification(Task):
         if positive is not None and not any(positive in task.classes for task in tasks):
             classes = dict.fromkeys(name for task in tasks for name in task.classes)
             raise Refused(
-                f"--positive names {positive!r}, and the classes are {listed(classes, 20)}."
+                f"--positive names {positive!r}, and the classes are {listed(classes, 20)}. "
+                "Name one of them."
             )
         tasks = [t.with_fields(positive=positive) if positive in t.classes else t for t in tasks]
         if options.sensitivity is None:
@@ -205,23 +206,32 @@ class Classification(Task):
     def details(self, held_out: HeldOut, metrics: dict[str, Any]) -> dict[str, Any]:
         size, first = len(self.classes), held_out.first_repeat()
         labels = self.stratify(first.targets)
-        metrics["classes"] = {n: {"n": (labels == at).sum()} for at, n in enumerate(self.classes)}
-        for key in [key for key in metrics if key.startswith("class_")]:
-            metric, name = metrics.pop(key), key.removeprefix("class_")
-            for code, entry in enumerate(metrics["classes"].values()):
-                entry[name] = {"mean": metric["mean"][code], "ci95": None}
-                if not np.isnan(metric["mean"][code]):
-                    entry[name]["ci95"] = metric["ci95"][code]
-                elif name == "precision":
-                    entry[name]["reason"] = "This class was never predicted."
-                else:
-                    entry[name]["reason"] = self.why_undefined(held_out.targets)
+        metrics["classes"] = self._take_class_metrics(metrics, labels, held_out.targets)
         pairs = self.stratify(held_out.targets) * size + self.called(held_out.predictions)
         repeats = len(np.unique(held_out.repeats))
         metrics["confusion"] = np.bincount(pairs, minlength=size**2).reshape(size, size) / repeats
         if first.sites is not None and "sites" in metrics:
             metrics["site_alone"] = site_alone(labels, codes(first.sites), first.patients, size)
         return metrics
+
+    def _take_class_metrics(
+        self, metrics: dict[str, Any], labels: Indices, targets: Array
+    ) -> dict[str, Any]:
+        """Move the `class_…` arrays out of `metrics`, into an entry for each class."""
+        entries: list[dict[str, Any]] = [
+            {"n": (labels == code).sum()} for code in range(len(self.classes))
+        ]
+        for key in [key for key in metrics if key.startswith("class_")]:
+            metric, name = metrics.pop(key), key.removeprefix("class_")
+            for code, entry in enumerate(entries):
+                entry[name] = {"mean": metric["mean"][code], "ci95": None}
+                if not np.isnan(metric["mean"][code]):
+                    entry[name]["ci95"] = metric["ci95"][code]
+                elif name == "precision":
+                    entry[name]["reason"] = "This class was never predicted."
+                else:
+                    entry[name]["reason"] = self.why_undefined(targets)
+        return dict(zip(self.classes, entries, strict=True))
 
     @classmethod
     def describe(cls, metrics: Mapping[str, Any]) -> str:
@@ -236,28 +246,6 @@ class Classification(Task):
 def positive_class(counts: Mapping[str, int]) -> str:
     """Of two classes, the one that is not named like a negative finding, or else the rarer."""
     return min(counts, key=lambda name: (bool(_NEGATIVE.fullmatch(name)), counts[name]))
-
-
-def site_alone(
-    labels: Indices, sites: Indices, patients: Indices, n_classes: int
-) -> dict[str, Any]:
-    """How well the site predicts the label: its class shares, cross-validated by patient."""
-    fold_of, parts = assign_folds(labels, patients, SITE_ALONE_FOLDS, (0,)), []
-    for fold in np.unique(fold_of):
-        held = fold_of == fold
-        if len(np.unique(labels[held])) < n_classes:
-            continue
-        counts = np.zeros((sites.max() + 1, n_classes))
-        np.add.at(counts, (sites[~held], labels[~held]), 1)
-        counts += (counts.sum(axis=0) + 1) / (counts.sum() + n_classes)  # for unseen sites
-        shares = (counts / counts.sum(axis=1, keepdims=True))[sites[held]]
-        with np.errstate(invalid="ignore"):
-            scorer = class_scorer(labels[held], shares, shares.argmax(axis=1), None)
-            parts.append(scorer(np.ones((1, held.sum()))))
-    names = ("auroc", "accuracy", "balanced_accuracy")
-    if parts:
-        return {name: np.mean([part[name] for part in parts]) for name in names}
-    return {**dict.fromkeys(names), "reason": "No fold of the held-out cases has every class."}
 
 
 def _softmax(outputs: Array) -> Array:

@@ -74,9 +74,8 @@ def check_units(covariates: Sequence[Covariate], new: Array, ids: Sequence[str])
             continue
         shifts = np.abs(column - covariate.centre) / covariate.scale
         all_off = np.nanmedian(shifts) > (MAX_MEDIAN_SHIFT if len(column) >= 10 else OUTLIER)
-        if len(
-            off := np.flatnonzero(shifts > (MAX_MEDIAN_SHIFT if all_off else MAX_SHIFT)).tolist()
-        ):
+        limit = MAX_MEDIAN_SHIFT if all_off else MAX_SHIFT
+        if off := np.flatnonzero(shifts > limit).tolist():
             raise Refused(
                 f"The covariate {covariate.name} is about {covariate.centre:.3g} in training, and "
                 f"far from that for {listed(f'{ids[at]} ({column[at]:g})' for at in off)}. Give it "
@@ -89,9 +88,8 @@ def design_matrix(covariates: Sequence[Covariate], columns: Array) -> Array:
     parts = [np.zeros((len(columns), 0))]
     for covariate, column in zip(covariates, columns.T[:, :, None], strict=True):
         if covariate.categories:
-            centred = (column == np.arange(len(covariate.categories))) - np.array(
-                covariate.shares or 0.0
-            )
+            one_hot = column == np.arange(len(covariate.categories))
+            centred = one_hot - np.array(covariate.shares or 0.0)
         else:
             centred = ((column - covariate.centre) / covariate.scale).clip(-OUTLIER, OUTLIER)
         parts += [np.where(np.isnan(column), 0, centred), np.isnan(column)]

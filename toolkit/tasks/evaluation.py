@@ -134,9 +134,8 @@ def _bootstrap(task: Task, parts: Sequence[HeldOut], patients: Array, seed: int)
         if part.repeats[0] < MAX_REPEATS_DRAWN
     ]
     size, pieces = len(everyone), []
-    for draws in np.array_split(
-        range(BOOTSTRAP_DRAWS), min(BOOTSTRAP_DRAWS * size // _WEIGHTS_AT_ONCE + 1, BOOTSTRAP_DRAWS)
-    ):
+    n_pieces = min(BOOTSTRAP_DRAWS * size // _WEIGHTS_AT_ONCE + 1, BOOTSTRAP_DRAWS)
+    for draws in np.array_split(range(BOOTSTRAP_DRAWS), n_pieces):
         counts = np.array(
             [np.bincount(rng.integers(size, size=size), minlength=size) for _ in draws], float
         )

@@ -54,7 +54,7 @@ class Familiarity:
                 for fold in np.unique(fold_of)
             ]
         ).T
-        # A small cohort has not met its own tail, so a normal one is assumed.
+        # A small cohort has too few slides to estimate the tail, so a normal one is assumed.
         far = np.median(distance) + 3 * distance.std() if len(distance) < 1000 else -np.inf
         limits = [_upper(shortfall, SHORTFALL_RATE), max(_upper(distance, DISTANCE_RATE), far)]
         return replace(cls._describe(means), limits=np.array(limits, np.float32))
@@ -83,11 +83,8 @@ class Familiarity:
         centre, axes, limits = (
             weights.get(_PREFIX + name, np.empty(())) for name in ("centre", "axes", "limits")
         )
-        if (centre.shape, axes.shape[1:], limits.shape) != (
-            (dim or centre.size,),
-            centre.shape,
-            (2,),
-        ):
+        width = dim or centre.size
+        if centre.shape != (width,) or axes.shape[1:] != (width,) or limits.shape != (2,):
             raise Refused("The model's description of its training data is damaged. Copy it again.")
         return cls(centre, axes, limits)
 

@@ -11,7 +11,7 @@ from toolkit.tasks.task import Task
 
 #: A weak penalty on the offsets and on the rescaled scores' spread keeps separable data finite.
 PRIOR = 0.1
-#: Scores keep at least this spread, so that chance never erases a ranking or turns it over.
+#: Scores keep at least this spread, so that noise never flattens or reverses a ranking.
 MIN_SPREAD = 0.02
 
 

@@ -61,18 +61,15 @@ class Regression(Task):
         return f"{found}. Check --label-column, or change the split."
 
     def check_unit(self, targets: Array) -> None:
-        trained = np.hypot(self.target.centre, self.target.scale)
-        if (
-            not len(targets)
-            or 1 / OTHER_UNIT_RATIO
-            <= (size := np.sqrt(np.mean(targets**2))) / trained
-            <= OTHER_UNIT_RATIO
-        ):
+        if not len(targets):
             return
-        raise Refused(
-            f"{self.title} is of the size {size:.3g} here, and was of the size {trained:.3g} in "
-            "training. Give it in the same unit."
-        )
+        size = np.sqrt(np.mean(targets**2))
+        trained = np.hypot(self.target.centre, self.target.scale)
+        if not 1 / OTHER_UNIT_RATIO <= size / trained <= OTHER_UNIT_RATIO:
+            raise Refused(
+                f"{self.title} is of the size {size:.3g} here, and was of the size {trained:.3g} "
+                "in training. Give it in the same unit."
+            )
 
     def scaled_to(self, targets: Array) -> Self:
         return self.with_fields(centre=float(targets.mean()), scale=float(targets.std()) or 1.0)

@@ -83,11 +83,9 @@ class Results:
         unit = "image_id" if "image_id" in table.columns else "slide_id"
 
         def numbers(name: str) -> Indices:
-            return (
-                table.get_column(name, default=pl.zeros(len(table), eager=True))
-                .cast(int)
-                .to_numpy()
-            )
+            if name not in table.columns:
+                return np.zeros(len(table), np.int64)
+            return table[name].cast(int).to_numpy()
 
         held_out = HeldOut(
             targets=np.hstack(truth),
@@ -126,13 +124,12 @@ class Results:
         entries = [self._entry(n, pooled, seed) for n in range(len(self.targets.tasks))]
         names = [task.target.name for task in self.targets.tasks]
         flags = self.unfamiliar.filter(self.held_out.repeats == self.held_out.repeats.min())
+        scores = entries[0]
+        if len(entries) > 1:
+            scores = {"targets": dict(zip(names, entries, strict=True))}
         return {
             "level": self.level,
-            **(
-                entries[0]
-                if len(entries) == 1
-                else {"targets": dict(zip(names, entries, strict=True))}
-            ),
+            **scores,
             "n_unfamiliar": None if flags.is_null().all() else flags.sum(),
         }
 

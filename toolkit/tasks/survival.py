@@ -8,6 +8,7 @@ from formats.errors import Refused
 from formats.model import Target
 from formats.tensors import Array
 from toolkit.cohort.folds import Indices
+from toolkit.tables.options import ASK_FOR_FOLLOW_UP
 from toolkit.tasks.covariates import refuse_codes_for_missing
 from toolkit.tasks.metrics import Scorer, concordance_scorer
 from toolkit.tasks.options import TaskOptions
@@ -29,6 +30,7 @@ class Survival(Task):
     headline: ClassVar = {"c_index": "Harrell's c-index", "uno_c_index": "Uno's c-index"}
     metrics: ClassVar = headline
     truth = ("time", "event")
+    needs_follow_up = True
     default_level = "patient"
     couples_samples = True
     own_options = ("survival_at",)
@@ -43,10 +45,7 @@ class Survival(Task):
     @classmethod
     def columns_in(cls, values: "Values") -> list[str | None]:
         if not values.columns("time"):
-            raise Refused(
-                "Survival needs --time-column, and one of --event-column (1 is an event) and "
-                "--censored-column (1 is censored). Packs carry them if they were given to `pack`."
-            )
+            raise Refused(f"{ASK_FOR_FOLLOW_UP} Packs carry them if they were given to `pack`.")
         return [None]
 
     @classmethod
@@ -117,7 +116,7 @@ class Survival(Task):
         return float(outputs.mean())
 
     def fitted(self, outputs: Array, targets: Array) -> Self:
-        """The median risk parts the groups. The hazard is kept on a grid, so no time is stored."""
+        """Risk groups are cut at the median. The hazard is kept on a grid, so no time is stored."""
         times, events = targets[:, 0], targets[:, 1] > 0
         _, at_risk, _ = _risk_sets(times, events, outputs[:, 0])
         unit = 10 ** (np.floor(np.log10(times.max() or 1)) - 1)
@@ -144,9 +143,7 @@ class Survival(Task):
         cells = super().cells(predictions)
         if self.target.risk_cut is None:
             return cells
-        groups = [
-            None if np.isnan(r) else "high" if r > cut else "low" for r, cut in predictions[:, :2]
-        ]
+        groups = [_risk_group(risk, cut) for risk, cut in predictions[:, :2]]
         return {"risk": cells["risk"], "risk_group": groups, **cells}
 
     def truth_cells(self, targets: Array) -> Cells:
@@ -175,6 +172,12 @@ class Survival(Task):
             name: {"n": len(own), "events": int(own[:, 1].sum())} for name, own in groups.items()
         }
         return metrics | {"risk_groups": sizes, "log_rank": log_rank(*groups.values())}
+
+
+def _risk_group(risk: float, cut: float) -> str | None:
+    if np.isnan(risk):
+        return None
+    return "high" if risk > cut else "low"
 
 
 def log_rank(low: Array, high: Array) -> dict[str, float | None]:

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from msgspec import structs
 
+from formats.errors import Refused, listed
 from formats.model import Target
 from formats.records import Level
 from formats.tensors import Array
 from toolkit.cohort.folds import Indices
+from toolkit.tables.options import LabelOptions
 from toolkit.tasks.metrics import Scorer
 from toolkit.tasks.options import TaskOptions
 
@@ -64,6 +66,8 @@ class Task(ABC):
     #: The metrics that need no threshold, if some do.
     without_threshold: ClassVar[tuple[str, ...]] = ()
     truth: ClassVar[tuple[str, ...]] = ("label",)
+    #: Whether its target is a time and an event, in place of a label.
+    needs_follow_up: ClassVar[bool] = False
     default_level: ClassVar[Level] = "slide"
     #: Whether a sample's loss depends on the other samples' outputs.
     couples_samples: ClassVar[bool] = False
@@ -89,6 +93,16 @@ class Task(ABC):
     def predicted(self) -> tuple[str, ...]: ...
 
     # Reading
+
+    @classmethod
+    def refuse_other_columns(cls, options: LabelOptions) -> None:
+        """For a finished model: columns that were named must be those of its task."""
+        others = options.label_columns if cls.needs_follow_up else options.follow_up
+        if others:
+            raise Refused(
+                f"The model's task is {cls.name}, which has no such columns ({listed(others)}). "
+                "Leave them out."
+            )
 
     @classmethod
     def columns_in(cls, values: "Values") -> Sequence[str | None]:
@@ -154,7 +168,7 @@ class Task(ABC):
         return self
 
     def unfitted(self) -> Self:
-        """With none of those, for a model's lesser variants."""
+        """With none of those, for the slides-only and covariates-only variants."""
         return self
 
     # Predicting

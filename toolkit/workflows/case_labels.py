@@ -45,11 +45,8 @@ class CaseLabels:
     def read(cls, targets: Targets, source: TableSource | None, options: LabelOptions) -> Self:
         """Where no column is named, the model's own are read. A status column is never guessed."""
         renames, first = parse_pairs(options.label_map, "--label-map", "OLD=NEW"), targets.tasks[0]
-        follow_up = len(first.truth) > 1
-        if options.label_columns if follow_up else options.follow_up:
-            raise Refused(
-                f"The model's task is {first.name}, which has no such columns. Leave them out."
-            )
+        follow_up = first.needs_follow_up
+        first.refuse_other_columns(options)
         if source is None:
             return cls(targets, None, renames)
         if options.label_columns or options.follow_up:

@@ -51,11 +51,9 @@ def compare(paths: Paths, *, out: StrPath | None = None) -> pl.DataFrame:
     lines = [line for path in as_paths(paths) for line in _lines(path)]
     if not lines:
         raise Refused("No run was given. Give the --out of `toolkit train`.")
-    settings, samples, rows = (
-        [line.settings for line in lines],
-        [line.samples() for line in lines],
-        [],
-    )
+    settings = [line.settings for line in lines]
+    samples = [line.samples() for line in lines]
+    rows = []
     for line, own in zip(lines, samples, strict=True):
         cost = json.loads((line.path / COST).read_bytes()) if (line.path / COST).exists() else {}
         reference = lines[samples.index(own)]
@@ -85,7 +83,7 @@ def compare(paths: Paths, *, out: StrPath | None = None) -> pl.DataFrame:
 
 
 def check_comparison_file(path: Path) -> None:
-    check_writable(path, "run,model,k")
+    check_writable(path, columns="run,model,k")
 
 
 def _lines(path: Path) -> list[_Line]:
@@ -94,11 +92,10 @@ def _lines(path: Path) -> list[_Line]:
     results, metrics = Results.read(path), read_metrics(path)
     settings = read_header(path).settings if is_run(path) else {"model": metrics["evaluation"]}
     ids = results.about.to_series(0).to_numpy()
+    targets = zip(results.targets.tasks, entries_of(metrics), strict=True)
     return [
         _Line(path, settings, task, entry, results.view(at), ids[results.rows_of(at)])
-        for at, (task, entry) in enumerate(
-            zip(results.targets.tasks, entries_of(metrics), strict=True)
-        )
+        for at, (task, entry) in enumerate(targets)
     ]
 
 
@@ -149,7 +146,7 @@ def readable(table: pl.DataFrame) -> list[list[str]]:
     for task in table["task"].unique(maintain_order=True):
         for at, (name, printed) in enumerate(list(TASKS[task].headline.items())[:2]):
             columns[f"{printed} (95 %)"] = [metric(row, name) for row in rows]
-            if not at and f"{name}_difference" in table.columns:
+            if at == 0 and f"{name}_difference" in table.columns:
                 differences = [metric(row, f"{name}_difference") for row in rows]
                 columns[f"{printed}, paired difference (95 %)"] = differences
     columns["s/epoch"] = [number(row["seconds_per_epoch"]) for row in rows]

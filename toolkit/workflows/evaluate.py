@@ -33,11 +33,12 @@ from toolkit.slides.options import Reading
 from toolkit.tables.columns import KNOWN_NAMES
 from toolkit.tables.ids import tcga_patient
 from toolkit.tables.labels import LabelTable, read_cells
-from toolkit.tables.options import LabelOptions, TableSource
+from toolkit.tables.options import ASK_FOR_FOLLOW_UP, LabelOptions, TableSource
 from toolkit.tables.reading import column_key
 from toolkit.tables.writing import write_csv
 from toolkit.tasks.covariates import check_units
 from toolkit.tasks.options import TaskOptions
+from toolkit.tasks.registry import task_of
 from toolkit.tasks.results import Results, describe, entries_of
 from toolkit.tasks.samples import Samples, values_of
 from toolkit.tasks.targets import Targets
@@ -78,22 +79,21 @@ def evaluate(
 
     In `out`, `metrics.json` names no slide or patient, and can be sent back. The other files do.
     """
-    file, out, asked = (
-        read_model(as_path(run)),
-        as_path(out),
-        with_options(PredictOptions(), options),
-    )
+    file, out = read_model(as_path(run)), as_path(out)
+    asked = with_options(PredictOptions(), options)
     if file.metadata.model == MOVL:
         raise Refused(f"{run} is a MoVL model, and `evaluate` scores slide models. Use `predict`.")
     _check_folder(out)
     max_failed = with_options(BatchOptions(), options).max_failed
     level = TaskOptions(level=asked.level).level or file.metadata.level
-    table_options = _table_options(file, asked.labels, with_options(LabelOptions(), options))
+    table_options = _table_options(file, with_options(LabelOptions(), options))
+    # A faulty table is refused before hours of embedding.
+    table = None if asked.labels is None else _read_labels(file, asked.labels, table_options)
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with new_data(as_paths(inputs), options, beside=out.parent) as new:
         collection = replay(file, new)
-        cohort, entries = label_slides([(collection, asked.labels)], table_options)
+        cohort, entries = label_slides([(collection, table)], table_options)
         if not entries:
             raise Refused("The input has no usable slide with an outcome. Give --labels TABLE.")
         cohort.log("evaluate")
@@ -101,45 +101,52 @@ def evaluate(
         _refuse_seen(file, cohort, entries)
         samples = _samples(file, cohort, entries, level)
         results = _score(file, samples, new.device)
-        broken = [
+        failed = [
             entry.record.slide_id
             for entry in collection.entries
             if entry.record.status == "failed" and entry.origin.is_relative_to(new.scratch)
         ]
 
-    left_out = samples.slides.left_out
-    summary = {
-        "format": tag("metrics"),
-        "evaluation": FROZEN_MODEL,
-        "model": file.hash,
-        "n_slides": len(samples.entries),
-        "n_patients": samples.slides.summary.n_patients,
-        **_without_small_sites(results.metrics(pooled=True, seed=0), samples.cohort),
-        "columns": next(iter(cohort.columns.values()), {}),
-        "n_gaps": {
-            c.name: int(n)
-            for c, n in zip(
-                file.metadata.covariates, np.isnan(samples.covariates).sum(axis=0), strict=True
-            )
-        },
-        "n_left_out": {cause: len(ids) for cause, ids in left_out.items()},
-        "ok": len(broken) <= max_failed,
-        **({"packs": packs} if (packs := senders(entries)) else {}),
-    }
-    with sole_owner(out):
-        _check_folder(out)
-        (out / METRICS).unlink(missing_ok=True)  # written last, so it never describes other rows
-        rows = [(name, cause) for cause, ids in left_out.items() for name in ids]
-        write_csv(pl.DataFrame(rows, {"id": str, "cause": str}, orient="row"), out / LEFT_OUT)
-        write_csv(results.table(), out / PREDICTIONS)
-        write_json(out / METRICS, summary)
-        write_report(out, out / REPORT)
+    summary = _summary(file, samples, results) | {"ok": len(failed) <= max_failed}
+    if packs := senders(entries):
+        summary["packs"] = packs
+    _write(out, summary, results, samples.slides.left_out)
     metrics = read_metrics(out)
     for line in describe(metrics):
         log.info(f"evaluate: {line}")
     log_unfamiliar(results.unfamiliar, samples.cohort.ids)
     log.info(f"evaluate: {out / METRICS} names nobody, and can be sent back. The other files stay.")
     return metrics
+
+
+def _summary(file: ModelFile, samples: Samples, results: Results) -> dict[str, Any]:
+    """What `metrics.json` holds. It names no slide or patient."""
+    slides = samples.slides
+    gaps = zip(file.metadata.covariates, np.isnan(samples.covariates).sum(axis=0), strict=True)
+    return {
+        "format": tag("metrics"),
+        "evaluation": FROZEN_MODEL,
+        "model": file.hash,
+        "n_slides": len(samples.entries),
+        "n_patients": slides.summary.n_patients,
+        **_without_small_sites(results.metrics(pooled=True, seed=0), samples.cohort),
+        "columns": next(iter(slides.columns.values()), {}),
+        "n_gaps": {covariate.name: int(count) for covariate, count in gaps},
+        "n_left_out": {cause: len(ids) for cause, ids in slides.left_out.items()},
+    }
+
+
+def _write(
+    out: Path, summary: dict[str, Any], results: Results, left_out: dict[str, list[str]]
+) -> None:
+    rows = [(name, cause) for cause, ids in left_out.items() for name in ids]
+    with sole_owner(out):
+        _check_folder(out)
+        (out / METRICS).unlink(missing_ok=True)  # written last, so it never describes other rows
+        write_csv(pl.DataFrame(rows, {"id": str, "cause": str}, orient="row"), out / LEFT_OUT)
+        write_csv(results.table(), out / PREDICTIONS)
+        write_json(out / METRICS, summary)
+        write_report(out, out / REPORT)
 
 
 def _check_folder(out: Path) -> None:
@@ -151,30 +158,24 @@ def _check_folder(out: Path) -> None:
         raise Refused(f"{out} is taken, and not by an earlier evaluation. Choose another --out.")
 
 
-def _table_options(file: ModelFile, table: TableSource | None, given: LabelOptions) -> LabelOptions:
+def _table_options(file: ModelFile, given: LabelOptions) -> LabelOptions:
+    task_of(file.metadata).refuse_other_columns(given)
+    return replace(given, covariate=[covariate.name for covariate in file.metadata.covariates])
+
+
+def _read_labels(file: ModelFile, source: TableSource, options: LabelOptions) -> LabelTable:
     """The model's own columns are read where none are named. A status column is never guessed."""
-    targets = file.metadata.all_targets
-    options = replace(given, covariate=[covariate.name for covariate in file.metadata.covariates])
-    needs_follow_up = len(Targets.of(file.metadata).tasks[0].truth) > 1
-    if given.label_columns if needs_follow_up else given.follow_up:
-        raise Refused(
-            f"The model's task is {targets[0].task}, which has no such columns. Leave them out."
-        )
-    if table is None:
-        return options
-    if needs_follow_up and not given.follow_up:
-        raise Refused(
-            "A survival model needs --time-column, and one of --event-column (1 is an event) and "
-            "--censored-column (1 is censored)."
-        )
-    if not needs_follow_up and not given.label_columns:
-        names = [target.name for target in targets if target.name]
-        if len(names) > 1 or (
-            names and column_key(names[0]) in read_cells(table, given, *names).headers
-        ):
-            options = replace(options, label_column=names)
-    LabelTable.read(table, options)  # a faulty table is refused before hours of embedding
-    return options
+    if options.label_columns or options.follow_up:
+        return LabelTable.read(source, options)
+    if task_of(file.metadata).needs_follow_up:
+        raise Refused(ASK_FOR_FOLLOW_UP)
+    names = [target.name for target in file.metadata.all_targets if target.name]
+    if len(names) > 1:
+        return LabelTable.read(source, replace(options, label_column=names))
+    cells = read_cells(source, options, *names)
+    if names and column_key(names[0]) in cells.headers:
+        options = replace(options, label_column=names)
+    return LabelTable.of(cells, options)
 
 
 def _refuse_seen(file: ModelFile, cohort: Cohort, entries: Sequence[SlideEntry]) -> None:
@@ -225,9 +226,8 @@ def _columns(targets: Targets, values: Values, *, from_table: bool) -> Sequence[
             )
         return found
     names = [task.title for task in targets.tasks]
-    if absent := [
-        n for n in names if column_key(n) not in map(column_key, values.columns("label"))
-    ]:
+    present = {column_key(name) for name in values.columns("label")}
+    if absent := [name for name in names if column_key(name) not in present]:
         raise Refused(
             f"The model predicts {listed(names, 20)}, and no label column is named {absent[0]}. "
             "Give each column its target's name."
@@ -245,10 +245,8 @@ def _score(file: ModelFile, samples: Samples, device: str) -> Results:
             [Instances.from_tensors(samples.entries[at].tensors()) for at in slides]
         )
 
-    model, members = (
-        SlideModel.load(file).to(choose_device(device)),
-        [m.tolist() for m in samples.members],
-    )
+    model = SlideModel.load(file).to(choose_device(device))
+    members = [slides.tolist() for slides in samples.members]
     with torch_flags(), torch_threads(1 if file.metadata.recipe.clustering else None):
         predictions = model.predict(map(load, members), samples.covariates)
         unfamiliar = [model.unfamiliar(load(slides)) for slides in members]
@@ -262,8 +260,7 @@ def _without_small_sites(metrics: dict[str, Any], cohort: Cohort) -> dict[str, A
     patients = Counter(site for site, _ in pairs)
     for entry in entries_of(metrics):
         sites = entry.pop("sites", {})
-        if large := {
-            n: own for n, own in sites.items() if min(patients[n], own["n"]) >= MIN_SITE_SIZE
-        }:
+        large = {n: own for n, own in sites.items() if min(patients[n], own["n"]) >= MIN_SITE_SIZE}
+        if large:
             entry["sites"] = large
     return metrics

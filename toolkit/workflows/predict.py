@@ -119,20 +119,26 @@ def predict(run: StrPath, inputs: Paths, out: StrPath, **options: Any) -> Predic
     write_csv(table, out)
 
     log.info(f"predict: {len(table.filter(status='ok')):,} of {len(table):,} predicted, in {out}")
-    failed = table.filter(status="failed").to_series(0).to_list()
-    for path in filter(is_dataset, paths if failed else ()):
-        earlier = Dataset(path).records
-        failed = [
-            name for name in failed if name not in earlier or earlier[name].status != "failed"
-        ]
+    failed = _failed_here(table, paths)
     return Predictions(table, failed, ok=len(failed) <= batch.max_failed)
+
+
+def _failed_here(table: pl.DataFrame, inputs: list[Path]) -> list[str]:
+    """Without the slides that had already failed in an input dataset."""
+    failed = table.filter(status="failed").to_series(0).to_list()
+    if not failed:
+        return []
+    records = (r for path in inputs if is_dataset(path) for r in Dataset(path).records.values())
+    earlier = {record.slide_id for record in records if record.status == "failed"}
+    return [name for name in failed if name not in earlier]
 
 
 def _apply(
     model: Model, inputs: list[Path], options: dict[str, Any], *, beside: Path | None
 ) -> pl.DataFrame:
-    asked, maps = with_options(PredictOptions(), options), None
+    asked = with_options(PredictOptions(), options)
     file, table_options = _as_asked(model.file, asked), with_options(LabelOptions(), options)
+    maps = None
     if asked.heatmaps is not None:
         maps = HeatMaps(as_path(asked.heatmaps), asked.heatmap_class)
         maps.check(Targets.of(file.metadata).outputs)
@@ -169,7 +175,7 @@ def log_unfamiliar(flags: pl.Series, ids: Sequence[str]) -> None:
         log.warning(
             f"{flags.sum():,} of {flags.count():,} are unfamiliar: "
             f"{listed(ids[at] for at in flags.arg_true())}. They are unlike the training data, so "
-            "their predictions may mean nothing. Of data like the training data, under a tenth is."
+            "their predictions may mean nothing. Under a tenth of similar data is flagged."
         )
     elif flags.count():
         log.info(f"0 of {flags.count():,} are unfamiliar.")

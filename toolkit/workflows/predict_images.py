@@ -41,7 +41,7 @@ def predict_images(
     new.scratch.mkdir(parents=True, exist_ok=True)
     found = sort_inputs(new.inputs, new.reading, new.scratch)
     if not isinstance(new.encoder, str | None):
-        raise Refused("A MoVL model's backbone is named, and no module. Give its name or folder.")
+        raise Refused("A MoVL model takes no module as --encoder. Give a name or a folder.")
     adapted = load_adapted(file, run, new.encoder)
     tables = [_classify_images(adapted, images, new.device) for images in found.images]
     sources = [[path] for path in found.datasets] + ([found.slides] if found.slides else [])
@@ -103,12 +103,8 @@ def _features(adapted: Adapted, source: Sequence[Path], out: Path, new: NewData)
         return new.embed(source, out, encoder, exact=exact, tiling=replace(tiling, max_tiles=None))
     dataset = Dataset(source[0]).require("tiles", "features")
     if tiling:
-        join(
-            {
-                "the run": Recipe(tiling=tiling),
-                str(dataset.path): Recipe(tiling=dataset.recipe.tiling),
-            }
-        )
+        theirs = Recipe(tiling=dataset.recipe.tiling)
+        join({"the run": Recipe(tiling=tiling), str(dataset.path): theirs})  # refuses other tiles
     if dataset.kind == "tiles":
         return new.embed(source, out, encoder, exact=exact, tiling=None)
     made = dataset.recipe.embedding

@@ -74,14 +74,15 @@ def predict_slides(
     model = SlideModel.load(file).to(choose_device(new.device))
     labels = heatmaps and CaseLabels.read(model.targets, clinical.table, clinical.options)
     clinical = replace(clinical, options=without_outcomes(clinical.options))
+    patients = None
     if clinical.table is not None:  # a faulty table is refused before hours of embedding
-        LabelTable.read(clinical.table, clinical.options, needs_labels=False)
+        patients = LabelTable.read(clinical.table, clinical.options, needs_labels=False)
     collection = replay(file, new)
     # Two inputs may share an id only for the same slide.
     entries = list({entry.record.slide_id: entry for entry in collection.entries}.values())
-    samples = _samples(replace(collection, entries=entries), file, clinical)
+    samples = _samples(replace(collection, entries=entries), file, clinical, patients)
     with torch_flags(), torch_threads(1 if file.metadata.recipe.clustering else None):
-        # One at a time, so that a row does not depend on its company.
+        # One at a time, so that a row does not depend on the other slides.
         rows = [row for sample in samples for row in _predict(model, sample)]
     table = _table(model, file, rows)
     if heatmaps and labels:
@@ -98,23 +99,21 @@ def predict_slides(
     return table
 
 
-def _samples(collection: Collection, file: ModelFile, clinical: Clinical) -> list[_Sample]:
+def _samples(
+    collection: Collection, file: ModelFile, clinical: Clinical, table: LabelTable | None
+) -> list[_Sample]:
     entries, covariates = collection.entries, file.metadata.covariates
-    plain = clinical.table is None and clinical.options == LabelOptions()
+    plain = table is None and clinical.options == LabelOptions()
     if (plain and clinical.level == "slide") or not entries:
         return [_Sample([entry], None, np.empty(0)) for entry in entries]
     # Every slide has a patient, whether or not it can be used, and labels play no part.
-    bare = Collection(
+    unlabelled = Collection(
         collection.kind,
         structs.replace(collection.recipe, clustering=None),
-        list(map(_bare, entries)),
+        list(map(_usable_and_unlabelled, entries)),
     )
     cohort, _ = label_slides(
-        [(bare, clinical.table)],
-        clinical.options,
-        unlabelled="keep",
-        drop_twins=False,
-        needs_labels=False,
+        [(unlabelled, table)], clinical.options, unlabelled="keep", drop_twins=False
     )
     cohort.log("predict")
     names = [
@@ -136,7 +135,7 @@ def _samples(collection: Collection, file: ModelFile, clinical: Clinical) -> lis
     ]
 
 
-def _bare(entry: SlideEntry) -> SlideEntry:
+def _usable_and_unlabelled(entry: SlideEntry) -> SlideEntry:
     outcomes = (f"{VALUE}label:", f"{VALUE}time:", f"{VALUE}event:", f"{VALUE}about:")
     details = {n: v for n, v in entry.record.details.items() if not n.startswith(outcomes)}
     record = structs.replace(entry.record, status="ok", n_tiles=1, label=None, details=details)
@@ -193,14 +192,7 @@ def _notes(model: SlideModel, sample: _Sample, unused: Sequence[str]) -> str:
 def _table(model: SlideModel, file: ModelFile, rows: Sequence[_Row]) -> pl.DataFrame:
     nothing = np.full(len(model.targets.predicted), np.nan)
     predictions = [nothing if row.predictions is None else row.predictions for row in rows]
-    by_features = iter(saw_slides(file, [one for row in rows for one in row.fingerprints]))
     records = [[entry.record for entry in row.sample.entries] for row in rows]
-    seen = [
-        bool(sum(next(by_features) or ENCODER_SAW in r.details for r in own))
-        if row.fingerprints
-        else None
-        for row, own in zip(rows, records, strict=True)
-    ]
     table = as_table(
         {
             "slide_id": [";".join(record.slide_id for record in own) for own in records],
@@ -211,9 +203,20 @@ def _table(model: SlideModel, file: ModelFile, rows: Sequence[_Row]) -> pl.DataF
             ),
         }
     ).with_columns(
-        seen_in_training=pl.Series(seen, dtype=pl.Boolean),
+        seen_in_training=pl.Series(_seen_in_training(file, rows), dtype=pl.Boolean),
         message=pl.Series([row.message or None for row in rows], dtype=pl.String),
         unfamiliar=pl.Series([row.unfamiliar for row in rows], dtype=pl.Boolean),
     )
     patients = pl.Series("case_id", [row.sample.patient for row in rows], pl.String)
     return table if patients.is_null().all() else table.insert_column(1, patients)
+
+
+def _seen_in_training(file: ModelFile, rows: Sequence[_Row]) -> list[bool | None]:
+    """Whether the model or its encoder saw any of a row's slides. None without a prediction."""
+    by_features = saw_slides(file, [one for row in rows for one in row.fingerprints])
+    ends = np.cumsum([len(row.fingerprints) for row in rows], dtype=int)
+    seen: list[bool | None] = []
+    for row, own in zip(rows, np.split(by_features, ends), strict=False):
+        by_encoder = any(ENCODER_SAW in entry.record.details for entry in row.sample.entries)
+        seen.append(bool(own.any() or by_encoder) if row.fingerprints else None)
+    return seen

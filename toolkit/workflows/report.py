@@ -124,7 +124,8 @@ def _dataset_page(
         ]
     else:
         collection = _labelled(open_collection([path]), labels, options)
-        records, clustering = [m.record for m in collection.entries], collection.recipe.clustering
+        records = [entry.record for entry in collection.entries]
+        clustering = collection.recipe.clustering
         if unknown := set(pictured) - {record.slide_id for record in records}:
             raise Refused(f"{path} has no slide {min(unknown)}. Check --slide.")
         sections = [
@@ -132,7 +133,9 @@ def _dataset_page(
             *bags.t_sne(collection.entries, clustering.k if clustering else 1),
             bags.prototype_maps(records, dataset, tissue, pictured),
         ]
-    shows = ["slide ids"] + ["pictures of tissue"] * any(c.picture for c in sections[-1].cards)
+    shows = ["slide ids"]
+    if any(card.picture for card in sections[-1].cards):
+        shows.append("pictures of tissue")
     sections.append(slides.how_made(dataset.recipe if dataset else collection.recipe))
     kind = dataset.kind if dataset else "pack"
     return Page(f"{kind.capitalize()}: {path.resolve().name}", sections, shows)

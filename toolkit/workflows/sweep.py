@@ -19,7 +19,8 @@ from toolkit.tasks.options import TaskOptions
 from toolkit.workflows.cluster import cluster
 from toolkit.workflows.compare import check_comparison_file, compare
 from toolkit.workflows.keywords import among, takes_options
-from toolkit.workflows.train import protocol_from, settings_from, sources_from, train
+from toolkit.workflows.train import train
+from toolkit.workflows.train_options import protocol_from, settings_from, sources_from
 
 PAPER_SWEEP = (1, 2, 4, 5, 6, 8, 10, 12, 16)
 
@@ -46,9 +47,8 @@ def sweep(
     features = as_paths(sources.inputs)
     if len(features) != 1 or sources.test or len(sizes) < 2:
         raise Refused("A sweep takes one feature dataset and at least two values of --k.")
-    plan_study(
-        sources, protocol, TaskOptions(**asked)
-    )  # bad labels are refused before the clustering
+    # Bad labels are refused before the clustering.
+    plan_study(sources, protocol, TaskOptions(**asked))
     check_comparison_file(out / "sweep.csv")
     normalize = (head_of(settings).clustering or Clustering()).normalize
     cluster(features[0], out / "bags", k=sizes, normalize=normalize)

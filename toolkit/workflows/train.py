@@ -1,8 +1,7 @@
 """`train` for slide models: evaluate on held-out slides, and end with one model."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from formats.dataset import GUIDE, Dataset
 from formats.errors import Refused
 from formats.files import digest
 from formats.model import ModelFile, ModelMetadata
-from formats.recipe import Clustering, Recipe, validate
+from formats.recipe import Clustering, Recipe
 from formats.run import is_run, read_header, read_metrics, read_model
 from formats.run_writer import RunWriter
 from toolkit.batch.memory import cache_budget
@@ -23,16 +22,22 @@ from toolkit.cohort.opening import open_input
 from toolkit.cohort.protocol import Protocol
 from toolkit.cohort.sources import Sources
 from toolkit.cohort.splits import require_sites
-from toolkit.models.mil.heads import Head, changed, head_of, settings_for
+from toolkit.models.mil.heads import Head, changed, head_of
 from toolkit.models.mil.settings import Settings
 from toolkit.models.mil.study import SlideStudy, plan_study
 from toolkit.paths import Paths, StrPath, as_path, optional_path
 from toolkit.tables.options import LabelOptions
 from toolkit.tasks.options import TaskOptions
 from toolkit.tasks.results import describe
-from toolkit.tasks.samples import choose_task
-from toolkit.workflows.keywords import among, takes_options, with_options
+from toolkit.workflows.keywords import takes_options, with_options
 from toolkit.workflows.sealed import opens_packs
+from toolkit.workflows.train_options import (
+    input_recipe,
+    protocol_from,
+    settings_for_study,
+    settings_from,
+    sources_from,
+)
 
 log = logging.getLogger(__name__)
 
@@ -74,19 +79,16 @@ def train(
     adds the second pass within each fold. `guide` is the run behind bags that were guided
     elsewhere. The same call goes on with a run that was killed.
     """
-    sources, asked, out = (
-        sources_from(sources, options),
-        with_options(TaskOptions(), options),
-        as_path(out),
-    )
+    sources, out = sources_from(sources, options), as_path(out)
+    asked = with_options(TaskOptions(), options)
     settings = settings_from(model, preset, settings, sources, options)
     protocol, head = protocol_from(protocol, options), head_of(settings)
     study = plan_study(sources, protocol, asked)
     if out.is_dir() and is_run(out) and "members" not in read_header(out).settings:
         # A run of format 1.0 goes on as it began, with one network.
         settings = changed(settings, {"members": options.get("members") or 1})
-    settings = _fitting_the_study(settings, study)
-    recipe = _input_recipe(study.recipe, head, k=k, normalize=normalize, guided=guided)
+    settings = settings_for_study(settings, study)
+    recipe = input_recipe(study.recipe, head, k=k, normalize=normalize, guided=guided)
     if settings.remix and not recipe.clustering:
         raise Refused("--remix mixes prototypes, and the input holds features. Pass --k 8.")
     if settings.domain == "site":
@@ -97,38 +99,25 @@ def train(
     if settings.augment is None:
         settings = structs.replace(settings, augment=not has_exemplars)
 
-    first = (targets := study.targets.specs)[0]
-    metadata = ModelMetadata(
-        model=head.model,
-        task=first.task,
-        target=", ".join(filter(None, (target.name for target in targets))) or None,
-        classes=first.classes if len(targets) == 1 else (),
-        targets=targets,
-        level=study.samples.level,
-        covariates=study.covariates,
-        recipe=recipe,
-        settings=msgspec.to_builtins(settings),
-    )
-    made = recipe.clustering
+    metadata = _metadata(study, head, settings, recipe)
+    clustering = recipe.clustering
     identity: dict[str, object] = {
         "model": head.model,
-        "k": made and made.k,
-        "normalize": made and made.normalize,
+        "k": clustering and clustering.k,
+        "normalize": clustering and clustering.normalize,
         "guided": has_exemplars,
-    }
-    question: dict[str, object] = {
-        "task": first.task,
+        "task": metadata.task,
         "level": metadata.level,
         "covariates": sources.label_options.covariates,
-    }
-    question |= {
         "positive": asked.positive,
         "sensitivity": asked.sensitivity,
         "survival_at": asked.times,
+        **structs.asdict(settings),
+        **structs.asdict(protocol),
+        **study.digests(),
     }
-    identity |= question | structs.asdict(settings) | structs.asdict(protocol) | study.digests()
-    usual = structs.asdict(head.settings) | structs.asdict(Protocol()) | _FORMAT_1_0
-    run = RunWriter(out, identity, usual)
+    defaults = structs.asdict(head.settings) | structs.asdict(Protocol()) | _FORMAT_1_0
+    run = RunWriter(out, identity, defaults)
     run.write(partial(_fit, study, metadata, head, protocol, out, device, guided, outside_guide))
     metrics = read_metrics(out)
     for line in describe(metrics):
@@ -140,49 +129,19 @@ def train(
     return metrics
 
 
-def _fitting_the_study(settings: Settings, study: SlideStudy) -> Settings:
-    """Refuses settings that the study rules out. A tiny cohort gets one network."""
-    first, *others = study.targets.specs
-    if (others or not first.classes) and (settings.remix or settings.instance_loss):
-        raise Refused("--remix and --instance-loss need one target with classes. Leave them out.")
-    patients = study.samples.cohort.patients
-    if min(len(set(patients[split.train])) for split in study.splits) < 2 * settings.members:
-        settings = structs.replace(settings, members=1, ridge=0.0)
-    if settings.members == 1 and (study.covariates or first.sensitivity or settings.ridge):
-        raise Refused(
-            "--covariate, --sensitivity and ridge regression are fitted on held-out predictions. "
-            "They need --members 2 or more, and twice as many training patients as members."
-        )
-    return settings
-
-
-def sources_from(given: Sources | Paths, options: Mapping[str, Any]) -> Sources:
-    sources = with_options(given if isinstance(given, Sources) else Sources(inputs=given), options)
-    return replace(sources, label_options=with_options(sources.label_options, options))
-
-
-def protocol_from(given: Protocol | None, options: Mapping[str, Any]) -> Protocol:
-    validate(protocol := with_options(given or Protocol(), options))
-    return protocol
-
-
-def settings_from(
-    model: str | None,
-    preset: str,
-    given: Settings | None,
-    sources: Sources,
-    options: Mapping[str, Any],
-) -> Settings:
-    if given is None:
-        has_time = sources.label_options.time_column is not None
-        task = choose_task(with_options(TaskOptions(), options), has_time_column=has_time)
-        given = settings_for(model or head_of(Settings()).model, preset, task.name)
-    elif model not in (None, head_of(given).model) or preset not in (
-        "default",
-        head_of(given).preset,
-    ):
-        raise Refused("`settings` are those of another model or preset. Give one or the other.")
-    return changed(given, among(Settings, options))
+def _metadata(study: SlideStudy, head: Head, settings: Settings, recipe: Recipe) -> ModelMetadata:
+    targets = study.targets.specs
+    return ModelMetadata(
+        model=head.model,
+        task=targets[0].task,
+        target=", ".join(target.name for target in targets if target.name) or None,
+        classes=targets[0].classes if len(targets) == 1 else (),
+        targets=targets,
+        level=study.samples.level,
+        covariates=study.covariates,
+        recipe=recipe,
+        settings=msgspec.to_builtins(settings),
+    )
 
 
 def _fit(
@@ -202,38 +161,14 @@ def _fit(
     from toolkit.models.mil.results import write_results
 
     chosen, recipe, entries = choose_device(device), metadata.recipe, study.entries
-    with (
-        torch_flags(),
-        torch_threads(1 if head.fits_one_thread(on_bags=bool(recipe.clustering)) else None),
-    ):
+    threads = 1 if head.fits_one_thread(on_bags=bool(recipe.clustering)) else None
+    with torch_flags(), torch_threads(threads):
         if recipe.clustering and not study.recipe.clustering:
             entries = _cluster(entries, recipe.clustering, out / "bags")
         slides = SlideLoader(entries, dim=recipe.dim or 0, mean_only=head.mean_only)
         folds = CrossValidation(study, slides, metadata, out, protocol.seed, chosen)
         predictions, unfamiliar = folds.run(guided=guided, outside_guide=outside_guide)
     return write_results(out, study, protocol, predictions, unfamiliar, chosen)
-
-
-def _input_recipe(
-    recipe: Recipe, head: Head, *, k: int | None, normalize: bool, guided: bool
-) -> Recipe:
-    """How the model's input is made. Refuses options that do not fit the input or each other."""
-    if made := recipe.clustering:
-        if guided or k not in (None, made.k) or (normalize and not made.normalize):
-            raise Refused(
-                f"--guided, --k and --normalize make bags from features, and the input already "
-                f"holds bags of {made.k} prototypes. Give the feature dataset instead."
-            )
-    elif k is not None or normalize or guided or head.clustering:
-        usual = head.clustering or Clustering()
-        size, normalize = usual.k if k is None else k, normalize or usual.normalize
-        recipe = structs.replace(recipe, clustering=Clustering(k=size, normalize=normalize))
-        validate(recipe)
-    if head.fixed_rows and recipe.clustering and (guided or recipe.clustering.guide):
-        raise Refused(
-            f"The {head.preset} preset takes no exemplars. Use the default preset, or plain bags."
-        )
-    return recipe
 
 
 def _cluster(entries: Sequence[SlideEntry], clustering: Clustering, out: Path) -> list[SlideEntry]:
@@ -263,9 +198,12 @@ def _find_guide(study: SlideStudy, run: Path | None) -> ModelFile | None:
                 "with `toolkit cluster --guide RUN`, and pack them with their exemplars."
             )
         return None
-    copies = dict.fromkeys(entry.origin / GUIDE for entry in study.entries)
-    candidates = [run] if run is not None else [path for path in copies if path.is_file()]
-    guides = ((read_model if run else ModelFile.read)(path).as_guide() for path in candidates)
+    if run is not None:
+        models = [read_model(run)]
+    else:
+        copies = dict.fromkeys(entry.origin / GUIDE for entry in study.entries)
+        models = [ModelFile.read(path) for path in copies if path.is_file()]
+    guides = [model.as_guide() for model in models]
     if not (matches := [guide for guide in guides if guide.hash == wanted]):
         raise Refused(
             f"These bags were made with the guide {wanted[:16]}, which is needed to check whom it "

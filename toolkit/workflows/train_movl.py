@@ -43,15 +43,8 @@ def train_movl(
     given = source if isinstance(source, ImageSource) else ImageSource(images=source)
     source, out = with_options(given, options), as_path(out)
     source = replace(source, label_options=with_options(source.label_options, options))
-    validate(settings := with_options(settings or MovlSettings(), options))
-    if "" in settings.class_text.values():
-        raise Refused("--class-text needs a phrase for each class that it names.")
-    if is_run(as_path(settings.backbone.partition("@")[0])):
-        raise Refused("--backbone is itself a run. Give the backbone that it was made from.")
-    if len(settings.phases) > settings.epochs:
-        raise Refused(f"--strategy {settings.strategy} has two phases. Give it 2 epochs or more.")
-    if settings.class_text and settings.strategy != "vp":
-        raise Refused("--class-text serves --strategy vp on CLIP. Leave it out, or choose that.")
+    settings = with_options(settings or MovlSettings(), options)
+    _check_settings(settings)
     study = plan_study(source, settings.seed, scratch_folder(out))
 
     # torch takes seconds to import, so bad input has been refused by now.
@@ -65,6 +58,18 @@ def train_movl(
         f"The run is in {out}."
     )
     return metrics
+
+
+def _check_settings(settings: MovlSettings) -> None:
+    validate(settings)
+    if "" in settings.class_text.values():
+        raise Refused("--class-text needs a phrase for each class that it names.")
+    if is_run(as_path(settings.backbone.partition("@")[0])):
+        raise Refused("--backbone is itself a run. Give the backbone that it was made from.")
+    if len(settings.phases) > settings.epochs:
+        raise Refused(f"--strategy {settings.strategy} has two phases. Give it 2 epochs or more.")
+    if settings.class_text and settings.strategy != "vp":
+        raise Refused("--class-text serves --strategy vp on CLIP. Leave it out, or choose that.")
 
 
 def scratch_folder(out: Path) -> Path:

@@ -162,7 +162,7 @@ def plan_study(
 
     values = values_of(cohort, entries)
     columns = kind.columns_in(values)
-    if not any(row.labels for row in cohort.rows) and kind.truth == ("label",):
+    if not any(row.labels for row in cohort.rows) and not kind.needs_follow_up:
         raise Refused("The input carries follow-up, and no label. Pass --task survival.")
     sole = cohort.summary.target or values.sole_label
     tasks = [kind.for_cohort(values, column, column or sole) for column in columns]

@@ -83,15 +83,13 @@ def load_adapted(model: ModelFile, run: Path, backbone: str | None = None) -> Ad
         encoder = replace(encoder, module=module, head=head)
     if "offsets" in model.weights:
         encoder = with_offsets(encoder, torch.tensor(model.weights["offsets"]))
-    prompt, probe = (
-        build_prompt(settings, encoder.size),
-        blank_probe(base.dim, len(metadata.classes)),
-    )
+    prompt = build_prompt(settings, encoder.size)
+    probe = blank_probe(base.dim, len(metadata.classes))
     _restore(probe, model, "probe.")
     if prompt:
         _restore(prompt, model, "prompt.")
-    white, usual = int(metadata.settings["white"]), Familiarity.from_tensors(model.weights)
-    return Adapted(model, settings, encoder, prompt, probe, white, usual)
+    white, familiarity = int(metadata.settings["white"]), Familiarity.from_tensors(model.weights)
+    return Adapted(model, settings, encoder, prompt, probe, white, familiarity)
 
 
 def prompt_picture(model: ModelFile) -> Array:

@@ -1,6 +1,7 @@
 """Runs a backbone on one device, on micro-batches: parts of a batch that fit in memory."""
 
 import copy
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -77,6 +78,7 @@ class Backbone:
                 dim = self._warm_up()
             self.dim: int = dim
             if not self._one_per_core:
+                # Start the pool's threads first, as each one sets torch's count to 1.
                 list(self._threads.map(lambda _: torch.get_num_threads(), range(self._cores)))
                 torch.set_num_threads(self._cores)
             self._restore = stack.pop_all()
@@ -125,7 +127,7 @@ class Backbone:
         return self.map(work, read, self.micro_batches(rows), prompt)
 
     def micro_batches(self, rows: Array) -> list[Array]:
-        return np.array_split(rows, -(-len(rows) // self.micro_batch_size))
+        return np.array_split(rows, math.ceil(len(rows) / self.micro_batch_size))
 
     def map(
         self,

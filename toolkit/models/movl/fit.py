@@ -70,7 +70,8 @@ class Fit:
         size = sum(values.numel() for values in self.learner.parameters())
         interval = SECONDS_BETWEEN_CHECKPOINTS * max(size / SMALL_MODEL, 1)
         for phase, epochs in self.settings.phases:
-            steps = range(first, first := first + epochs * self.per_epoch)
+            steps = range(first, first + epochs * self.per_epoch)
+            first = steps.stop
             optimiser = _fused_adamw(self.learner.trained(phase))
             if steps.start < self.history.step < steps.stop:
                 _restore(optimiser, saved)

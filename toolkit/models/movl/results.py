@@ -33,15 +33,15 @@ MAX_LISTED = 1000
 _CAUSES = {"slides_without_label": "unlabelled", "empty_or_failed": "empty_or_failed_slides"}
 
 
-def familiarity(study: ImageStudy, rows: Array, features: Array) -> Familiarity | None:
-    """What is usual for the run's features, which is all that it has of a feature dataset."""
+def fit_familiarity(study: ImageStudy, rows: Array, features: Array) -> Familiarity | None:
+    """Fitted on the run's features, as a feature dataset has no pixels to judge by."""
     patients = study.cohort.patients[rows]
     if len(set(patients)) < MIN_PATIENTS:  # a few slides' tiles: the slides stand for hospitals
         return Familiarity.fit(features, np.arange(len(rows)), patients)
     return Familiarity.fit(features, patients, codes([study.cohort.rows[at].site for at in rows]))
 
 
-def model_file(learner: Learner, study: ImageStudy, usual: Familiarity | None) -> ModelFile:
+def model_file(learner: Learner, study: ImageStudy, familiarity: Familiarity | None) -> ModelFile:
     """The recipe's `embedding` describes the backbone as it was before training."""
     backbone, images = describe(learner.runner.encoder, learner.runner.dim), study.images
     metadata = ModelMetadata(
@@ -55,12 +55,11 @@ def model_file(learner: Learner, study: ImageStudy, usual: Familiarity | None) -
     if isinstance(learner.probe, RegularisedProbe):
         state |= learner.probe.plain().state_dict(prefix="probe.")
     weights = {name: tensor.cpu().numpy() for name, tensor in state.items()}
-    weights |= usual.tensors() if usual else {}
-    if tuned := [
-        weights.pop(name).ravel() for name in list(weights) if name.startswith("backbone")
-    ]:
+    weights |= familiarity.tensors() if familiarity else {}
+    if tuned := [name for name in weights if name.startswith("backbone")]:
         # A deep network's names would overflow the file's header.
-        weights["backbone"] = np.concatenate(tuned, dtype=np.float32)
+        parts = [weights.pop(name).ravel() for name in tuned]
+        weights["backbone"] = np.concatenate(parts, dtype=np.float32)
     seen = study.rows("train", "val").tolist()
     slides = {slide for at in seen if (slide := study.slide(at))}
     names = slides | {patient for at in seen if (patient := study.cohort.rows[at].patient)}

@@ -34,7 +34,7 @@ from toolkit.models.movl.probe import (
 )
 from toolkit.models.movl.prompt import build_prompt
 from toolkit.models.movl.rates import default_learning_rate
-from toolkit.models.movl.results import familiarity, model_file, write_results
+from toolkit.models.movl.results import fit_familiarity, model_file, write_results
 from toolkit.models.movl.scores import Scores
 from toolkit.models.movl.settings import BATCH_SIZE, MOVL, MovlSettings
 
@@ -78,9 +78,9 @@ def _train(
         phase = settings.phases[-1][0]
         seen = _sample(study.rows("train", "val"), FAMILIARITY_IMAGES)
         features = torch.cat([part.cpu() for part in learner.features(phase, data, seen)])
-        usual = familiarity(study, seen, features.numpy())
-        scores = Scores.of(learner.features(phase, data, test), learner.probe, usual)
-    model_file(learner, study, usual).write(out / MODEL)
+        familiarity = fit_familiarity(study, seen, features.numpy())
+        scores = Scores.of(learner.features(phase, data, test), learner.probe, familiarity)
+    model_file(learner, study, familiarity).write(out / MODEL)
     metrics = write_results(out, study, history, scores, settings.seed, device)
     remove_tree(work)
     return metrics
@@ -144,7 +144,8 @@ def _plain_features(
             shape, done, logged = (len(study.parts), runner.dim), 0, time.monotonic()
             features = np.lib.format.open_memmap(temporary, "w+", np.float32, shape)
             for piece in runner.features(study.read, rows, None):
-                features[rows[done : (done := done + len(piece))]] = piece.cpu().numpy()
+                features[rows[done : done + len(piece)]] = piece.cpu().numpy()
+                done += len(piece)
                 if time.monotonic() - logged >= SECONDS_BETWEEN_LINES:
                     log.info(f"train: plain features of {done:,}/{len(rows):,} images")
                     logged = time.monotonic()

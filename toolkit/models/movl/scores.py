@@ -21,13 +21,13 @@ class Scores:
     flags: Array | None = None
 
     @classmethod
-    def of(cls, features: Iterable[Tensor], probe: Probe, usual: Familiarity | None) -> Self:
+    def of(cls, features: Iterable[Tensor], probe: Probe, familiarity: Familiarity | None) -> Self:
         probabilities, flags = [], []
         for part in features:
             probabilities.append(probe.probabilities(part.to(probe.weight.device)))
-            if usual:
-                flags.append(usual.unfamiliar(part.cpu().numpy()))
-        return cls(np.concatenate(probabilities), np.concatenate(flags) if usual else None)
+            if familiarity:
+                flags.append(familiarity.unfamiliar(part.cpu().numpy()))
+        return cls(np.concatenate(probabilities), np.concatenate(flags) if familiarity else None)
 
     @property
     def unfamiliar(self) -> pl.Series:

@@ -11,8 +11,8 @@ from toolkit.tables.options import LabelOptions, TableSource
 class ImageSource:
     """A folder of images, a MedMNIST file, or a tile dataset.
 
-    `annotations` is a folder of annotation files, and `background` the class of what they leave
-    bare. `hold_out` names the hospitals to test on.
+    `annotations` is a folder of annotation files, and `background` the class of unannotated
+    tiles. `hold_out` names the hospitals to test on.
     """
 
     images: StrPath

@@ -91,9 +91,8 @@ def plan_study(source: ImageSource, seed: int, scratch: Path) -> ImageStudy:
     parts, evaluation = split_images(cohort, None if images.tiling else contents, hold_out, seed)
     white = white_level([c for c, part in zip(checks, parts, strict=True) if part == "train"])
     # The test set stays as it was given, and its copies are not learnt from.
-    copies = np.isin(parts, ("train", "val")) & np.isin(
-        contents, np.array(contents)[parts == "test"]
-    )
+    tested = np.array(contents)[parts == "test"]
+    copies = np.isin(parts, ("train", "val")) & np.isin(contents, tested)
     cohort, parts = cohort.without("duplicates", copies), parts[~copies]
     cohort, parts = cohort.without("outside_the_split", parts == UNUSED), parts[parts != UNUSED]
     if "val" not in parts:
@@ -108,7 +107,7 @@ def _open(source: ImageSource, scratch: Path) -> Images:
     path, options = as_path(source.images), source.label_options
     annotations = optional_path(source.annotations)
     if source.background and not annotations:
-        raise Refused("--background names what annotations leave bare. Give --annotations too.")
+        raise Refused("--background is the class of unannotated tiles. Give --annotations too.")
     require_exists(path)
     if is_dataset(path):
         return open_tiles(path, source.labels, options, annotations, source.background, scratch)

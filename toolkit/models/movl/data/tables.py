@@ -72,9 +72,8 @@ def match_tiles(
     spelt = {name: find(name or "") for name in labels.roles["slide"].unique()}
     check_leading_zeros(table.name, distinct, spelt.values())
     names = [tile_id(spelt[s], *at) for s, at in zip(labels.roles["slide"], corners, strict=True)]
-    by_tile = replace(
-        labels, roles=labels.roles.with_columns(slide=pl.Series(names, dtype=pl.String))
-    )
+    roles = labels.roles.with_columns(slide=pl.Series(names, dtype=pl.String))
+    by_tile = replace(labels, roles=roles)
     return match_rows(by_tile, ids, slide_of=dict(zip(ids, slides, strict=True)))
 
 
