@@ -21,7 +21,7 @@ _LOSSES = {
 }
 
 
-def methods_text(
+def slide_model_methods(
     metadata: ModelMetadata, run: Mapping[str, Any], metrics: Mapping[str, Any]
 ) -> str:
     """`run` are the settings in `run.json`."""
@@ -30,11 +30,19 @@ def methods_text(
     )
 
 
-def _input(recipe: Recipe) -> Iterator[str]:
+def tiling_sentences(recipe: Recipe) -> Iterator[str]:
     if tiling := recipe.tiling:
         yield f"Tissue was cut into tiles of {tiling.size} pixels at {tiling.mpp:g} µm per pixel."
         if tiling.max_tiles:
             yield f"At most {tiling.max_tiles:,} tiles were sampled, evenly over each slide."
+
+
+def interval_sentence(units: str) -> str:
+    return f"The 95 % intervals are from {BOOTSTRAP_DRAWS:,} bootstrap samples of {units}."
+
+
+def _input(recipe: Recipe) -> Iterator[str]:
+    yield from tiling_sentences(recipe)
     if encoder := recipe.embedding or recipe.imported:
         yield f"Each tile gave {encoder.dim:,} features of the encoder {encoder.encoder}."
     if clustering := recipe.clustering:
@@ -60,11 +68,8 @@ def _model(metadata: ModelMetadata) -> Iterator[str]:
         f"{settings['epochs']} epochs to optimise {_LOSSES[metadata.task]}."
     )
     if settings["augment"]:
-        yield (
-            "Training inputs were augmented by dropout"
-            + " and Gaussian noise" * bool(settings["noise"])
-            + "."
-        )
+        noise = " and Gaussian noise" if settings["noise"] else ""
+        yield f"Training inputs were augmented by dropout{noise}."
     if members > 1:
         yield (
             f"The outputs of {members} such models were averaged, each trained without one fold "
@@ -99,7 +104,9 @@ def _scoring(
         "split column": "on a predefined split" if folds == 1 else f"on {folds} predefined folds",
         "external test set": "on an external test set",
     }[metrics["evaluation"]]
-    yield f"It was evaluated {design}" + f", repeated {repeats} times" * (repeats > 1) + "."
+    if repeats > 1:
+        design += f", repeated {repeats} times"
+    yield f"It was evaluated {design}."
     if metadata.task == "survival":
         yield "Concordance was measured as by Harrell et al. (1982) and by Uno et al. (2011)."
-    yield f"The 95 % intervals are from {BOOTSTRAP_DRAWS:,} bootstrap samples of patients."
+    yield interval_sentence("patients")

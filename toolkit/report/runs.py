@@ -13,7 +13,8 @@ from formats.run import CURVES, is_run, read_header, read_metrics, read_model
 from formats.tensors import Array
 from toolkit.report.charts import Chart, Series
 from toolkit.report.figures import FIGURES, curve_classes, roc, roc_chart
-from toolkit.report.methods import methods_text
+from toolkit.report.methods import slide_model_methods
+from toolkit.report.movl_methods import movl_methods
 from toolkit.report.page import Card, Section, Table, embedded
 from toolkit.tasks.results import Results, entries_of
 from toolkit.tasks.task import Task, with_interval
@@ -81,11 +82,15 @@ def run_sections(run: Run, prompt: Array | None) -> Iterator[Section]:
         yield Section("Training", charts=_learning_curves(run))
     yield from _prompt(prompt)
     yield from _cohort(run.metrics)
-    if run.model and "network" in run.model.metadata.settings:
-        settings = read_header(run.path).settings
-        yield Section(
-            "For a Methods section", methods_text(run.model.metadata, settings, run.metrics)
-        )
+    if run.model:
+        yield Section("For a Methods section", _methods(run, run.model))
+
+
+def _methods(run: Run, model: ModelFile) -> str:
+    if model.metadata.model == "movl":
+        knows_patients = run.results.about["case_id"].is_not_null().any()
+        return movl_methods(model, run.metrics, knows_patients=knows_patients)
+    return slide_model_methods(model.metadata, read_header(run.path).settings, run.metrics)
 
 
 def _name(key: str) -> str:
@@ -124,10 +129,10 @@ def _unfamiliar(results: Results) -> list[Section]:
     )
     text = (
         f"{len(flagged):,} of {results.about.to_series(0).n_unique():,} were unlike the data that "
-        "their model learnt from. Of data like the training data, under a tenth is."
+        "their model learnt from. Under a tenth of similar data is flagged."
     )
     table = Table("", list(map(_name, flagged.columns)), flagged.head(MAX_LISTED).rows())
-    return [Section("Unfamiliar", text, tables=[table] * bool(len(flagged)))]
+    return [Section("Unfamiliar", text, tables=[table] if len(flagged) else [])]
 
 
 def _learning_curves(run: Run) -> list[Chart]:
