@@ -7,8 +7,10 @@ import torch
 
 from formats import run as runs
 from formats.errors import Refused
+from tests.embedding.test_formats import STATISTICS, saved
 from tests.movl.pictures import class_folders, save
 from tests.support import toolkit
+from toolkit.embedding.hub import PREPROCESSOR
 from toolkit.embedding.registry import load_encoder
 from toolkit.models.movl import fit, learner, run
 from toolkit.models.movl.backbone import Backbone
@@ -232,3 +234,22 @@ def test_clip_matches_colours_to_their_phrases(tmp_path):
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
     assert json.loads((tmp_path / "run" / runs.METRICS).read_text())["accuracy"]["mean"] == 1
     assert 280_000 < (tmp_path / "run" / runs.MODEL).stat().st_size < 400_000
+
+
+def test_a_backbone_that_never_resizes_sees_tiles_at_their_own_size(tmp_path, tiled, settings):
+    saved(folder := tmp_path / "model", "dinov2")
+    (folder / PREPROCESSOR).write_text(json.dumps(STATISTICS | {"do_resize": False}))
+    labels = pl.DataFrame(
+        {
+            "slide_id": ["s0", "s1", "s2", "s3"],
+            "label": ["a", "b", "a", "b"],
+            "split": ["train", "train", "val", "test"],
+        }
+    )
+    chosen, out = settings(backbone=str(folder), epochs=1), tmp_path / "run"
+    train_movl(tiled / "tiles", out, settings=chosen, labels=labels, precision="fp32")
+    assert runs.read_model(out).metadata.recipe.embedding.preprocessing.startswith("160x160")
+
+    again = predict(out, tiled / "tiles", tmp_path / "p.csv", encoder=folder).table
+    scored = probabilities(pl.read_csv(out / runs.PREDICTIONS))
+    assert np.allclose(probabilities(again.filter(slide_id="s3")), scored, atol=1e-4)

@@ -47,6 +47,8 @@ WHITENING_IMAGES, FAMILIARITY_IMAGES = 8192, 1024
 
 def run_study(study: ImageStudy, out: Path, settings: MovlSettings, device: str) -> None:
     chosen_device, encoder = choose_device(device), load_encoder(settings.backbone)
+    if tiling := study.images.tiling:  # as `embed` does, for a backbone that never resizes
+        encoder = encoder.for_tiles(tiling.size)
     settings = _resolved(_continuing(settings, out).filled(), encoder, study)
     _check(settings, encoder, study)
     identity = {"model": MOVL, **asdict(settings), "weights": encoder.weights, **study.digests()}
@@ -67,8 +69,9 @@ def _train(
     train, val, test = (study.rows(part) for part in ("train", "val", "test"))
     with Backbone(encoder, device, settings.precision, tuned=tuned) as runner:
         log.info(
-            f"train: {settings.strategy} on {encoder.name}, in {runner.precision} on "
-            f"{device.type}. {len(train):,} training, {len(val):,} validation and "
+            f"train: {settings.strategy} on {encoder.name} at {encoder.size[0]} × "
+            f"{encoder.size[1]} pixels, in {runner.precision} on {device.type}. "
+            f"{len(train):,} training, {len(val):,} validation and "
             f"{len(test):,} test images ({study.evaluation})."
         )
         plain = _plain_features(runner, study, settings, work / PLAIN_FEATURES.format(identity))
