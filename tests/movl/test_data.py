@@ -293,3 +293,8 @@ def test_copies_of_test_images_are_not_learnt_from(tmp_path, plan):
     shutil.copy(next(folder.glob("test/red/*")), folder / "train/red/copy.png")
     study = plan(folder)
     assert (study.cohort.left_out["duplicates"], len(study.rows("test"))) == (["copy"], 3)
+
+
+def test_a_split_column_that_holds_nothing_out_is_a_drawn_split(tmp_path, plan):
+    study = plan(**table_of_images(tmp_path, split=["train"] * 57 + ["unused"] * 3))
+    assert study.evaluation == "drawn split"

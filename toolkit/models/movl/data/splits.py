@@ -29,7 +29,7 @@ def split_images(
     labels, patients = codes([row.label for row in cohort.rows]), cohort.patients
     groups = linked(patients.tolist(), *([copies] if copies else []))
     parts = _given(cohort)
-    evaluation = "given split" if len(set(parts)) > 1 else "drawn split"
+    evaluation = "given split" if "test" in parts or "val" in parts else "drawn split"
     if hold_out:
         held = _at_sites(cohort, hold_out)
         parts[(parts == "test") | np.isin(patients, patients[held])] = UNUSED
