@@ -1,4 +1,5 @@
 import math
+import zipfile
 
 import polars as pl
 import pytest
@@ -145,6 +146,14 @@ def test_hidden_rows_of_a_workbook_are_noticed(tmp_path, hidden):
             refuse_hidden_rows(path)
     else:
         assert refuse_hidden_rows(path) is None
+
+
+def test_hidden_rows_are_noticed_under_a_namespace_prefix(tmp_path):
+    """As Microsoft's Open XML SDK writes them."""
+    with zipfile.ZipFile(path := tmp_path / "labels.xlsx", "w") as book:
+        book.writestr("xl/worksheets/sheet1.xml", '<x:row r="2" hidden="1"></x:row>')
+    with pytest.raises(Refused, match="hidden or filtered rows"):
+        refuse_hidden_rows(path)
 
 
 def test_rows_of_other_studies_and_totals_are_not_checked():

@@ -11,7 +11,7 @@ from toolkit.tables.options import TableSource
 from toolkit.tables.reading import is_workbook
 
 _HIDDEN_ROW = re.compile(
-    rb'<row [^>]*hidden="(1|true)"|<table:table-row [^>]*visibility="(coll|fil)'
+    rb'<(\w+:)?row [^>]*hidden="(1|true)"|<table:table-row [^>]*visibility="(coll|fil)'
 )
 
 
