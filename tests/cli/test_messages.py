@@ -55,3 +55,15 @@ def test_a_single_split_shows_an_interval_and_never_a_spread_of_nothing(
     assert auroc["std"] > 0.01
     for text in (caplog.text, toolkit("compare", tmp_path / "run").stdout):
         assert shown in text and "±" not in text
+
+
+@pytest.mark.parametrize(
+    "command",
+    [[name] for name in app.commands]
+    + [["train", name] for name in app.commands["train"].commands],
+    ids=" ".join,
+)
+def test_every_help_fits_80_columns_and_has_an_example(command):
+    text = toolkit(*command, "--help").stdout
+    assert max(map(len, text.splitlines())) <= 80
+    assert "Example:" in text

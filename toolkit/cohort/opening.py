@@ -1,7 +1,7 @@
 """Open datasets and packs as a collection of slides."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,12 +13,10 @@ from formats.errors import Refused
 from formats.inputs import read_inputs, unfinished
 from formats.keys import keyring
 from formats.pack import Pack, Provenance
-from formats.paths import in_bucket
 from formats.records import Record
 from formats.tensors import Tensors
 from toolkit.cohort.collection import Collection, SlideEntry
 from toolkit.cohort.combining import combine
-from toolkit.cohort.read_ahead import ReadAhead
 
 
 def open_collection(
@@ -65,11 +63,8 @@ def entries_of(dataset: Dataset) -> Collection:
     def load(record: Record) -> Tensors:
         return dataset.bag(record).tensors() if dataset.kind == "bags" else dataset.tensors(record)
 
-    read: Callable[[Record], Tensors] = load
-    if dataset.kind == "bags" and in_bucket(dataset.path):
-        read = ReadAhead(dataset.path, list(dataset.records.values()), load)
     entries = [
-        SlideEntry(r, functools.partial(read, r), dataset.path, _site_in(name), packs.get(name))
+        SlideEntry(r, functools.partial(load, r), dataset.path, _site_in(name), packs.get(name))
         for name, r in dataset.records.items()
     ]
     return Collection(dataset.kind, dataset.recipe, entries)

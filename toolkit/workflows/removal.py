@@ -14,7 +14,7 @@ from formats.run import is_run
 from toolkit.cohort.withdrawal import slide_meant, slides_of_patients
 from toolkit.packs.returning import contents_of, patient_names
 from toolkit.paths import Paths, as_paths
-from toolkit.tables.labels import LabelTable, read_cells
+from toolkit.tables.labels import LabelTable
 from toolkit.tables.options import LabelOptions, TableSource
 from toolkit.workflows.keywords import takes_options, with_options
 
@@ -76,7 +76,7 @@ def remove(
     if labels is None:
         label_options.refuse_without_table()
     elif patients:
-        table = LabelTable.of(read_cells(labels, label_options), label_options, needs_labels=False)
+        table = LabelTable.read(labels, label_options, needs_labels=False)
 
     choices = []
     for dataset in _open(datasets):
