@@ -101,12 +101,11 @@ def drawn_bags(seed: int, split: str, *, develop: bool = False) -> dict[str, Arr
     return {f"{split}{number:03}": bag for number, bag in enumerate(bags)}
 
 
-def import_bags(bags: Iterable[tuple[str, Array]], out: Path) -> None:
-    """The tiles lie on a grid, in their order."""
+def import_bags(bags: Iterable[tuple[str, Array]], out: Path, coords: Array = COORDS) -> None:
     (files := out.with_suffix(".h5_files")).mkdir(parents=True, exist_ok=True)
     for name, bag in bags:
         with h5py.File(files / f"{name}.h5", "w") as file:
-            file["features"], file["coords"] = bag, COORDS
+            file["features"], file["coords"] = bag, coords
     import_features([files], out, encoder="resnet50-trunc", mpp=1.0, size=PATCH_PIXELS)
     shutil.rmtree(files)
 

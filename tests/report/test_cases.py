@@ -17,7 +17,9 @@ from formats.run import read_model
 from tests.support import bag_dataset
 from toolkit.models.mil.slide_model import SlideModel
 from toolkit.models.mil.tile_values import FIXED_SCALE, map_scale_of
+from toolkit.report.attributions import smoothed
 from toolkit.report.findings import class_to_map
+from toolkit.report.maps import Placement
 from toolkit.tasks.classification import Classification
 
 MARKUP, CLASS = '<img src=x onerror="alert(1)"> #1', "</script><b>high & mighty"
@@ -143,3 +145,19 @@ def test_a_negative_finding_is_not_mapped_unless_it_is_asked_for(classes, expect
     task, scores = Classification(Target(classes=classes)), -np.arange(len(classes))
     assert class_to_map(task, scores, None) == expected
     assert class_to_map(task, scores, classes[0]) == classes[0]
+
+
+def test_smoothing_mixes_adjoining_tiles_and_never_dims_a_full_colour():
+    coords = 100 * np.array([[0, 0], [1, 0], [2, 1], [5, 5], [7, 0], [8, 0]])
+    tiles = Placement(coords, 100, np.zeros(2), np.array([900, 600]))
+    found = smoothed(tiles, np.array([2.0, 0, -4, 3, 9, -1]), full_colour=5)
+    assert found.tolist() == [1, -0.5, -2, 3, 9, 4]
+
+
+def test_smoothing_can_be_switched_off(browser, bags, model, tmp_path):
+    model.predict(bags, heatmaps=tmp_path)
+    browser.open(tmp_path / "s20.html")
+    drawn = "(new Promise(requestAnimationFrame)).then(() => byId('overlay').toDataURL())"
+    before = browser.run(drawn)
+    browser.run("byId('smooth').click()")
+    assert browser.run(drawn) != before

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from formats.records import Record
 from formats.tensors import Array
@@ -27,11 +28,15 @@ class Prototypes:
 
 @dataclass(frozen=True)
 class TileValues:
-    """`values` is tiles × outputs. Without `single`, a tile has its prototype's value."""
+    """`values` is tiles × outputs. Without `single`, a tile has its prototype's value.
+
+    Values are `noisy` if the model learnt from whole slides, and never saw a tile's label.
+    """
 
     tiles: Placement
     values: Array
     single: bool = True
+    noisy: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,20 @@ class Attribution:
 def strengths(values: Array, limits: Array) -> Array:
     """From −1 to 1, on one output's scale."""
     return np.asarray(np.interp(values, limits, (-1, 0, 0, 1)))
+
+
+def smoothed(tiles: Placement, values: Array, full_colour: float) -> Array:
+    """Half a tile's own value, and half the mean of its eight neighbours, as far as it has any.
+
+    A tile of `full_colour` is never lowered, so that a lesion of one tile still shows.
+    """
+    reach = tiles.extent * REGION_TILES / 2
+    tree = KDTree(tiles.coords)
+    near = tree.query(tiles.coords, REGION_TILES**2, p=np.inf, distance_upper_bound=reach)[1][:, 1:]
+    counts = (near < len(values)).sum(axis=1)  # the tree pads with the number of tiles
+    around = np.append(values, 0)[near].sum(axis=1) / counts.clip(1)
+    mixed = np.where(counts > 0, (values + around) / 2, values)
+    return np.where(values >= full_colour, np.maximum(values, mixed), mixed)
 
 
 def top_regions(tiles: Placement, values: Array, count: int) -> list[int]:

@@ -6,13 +6,16 @@ function startViewer(slide) {
   const MAX_ZOOM = 4; // screen pixels for a scanned one
   const CLOSE_UP = 130; // tiles larger than this on screen are outlined, to leave the cells clear
   const viewer = byId("viewer");
-  const [shown, opacity] = [byId("shown"), byId("opacity")];
+  const [shown, opacity, smooth] = ["shown", "opacity", "smooth"].map(byId);
   const layers = ["tissue", "overlay", "marks"].map((id) => byId(id).getContext("2d"));
   const [tissue, overlay, marks] = layers;
   const [left, top, width, height] = slide.box;
   const clear = (slide.palette.length - 1) / 2;
-  const strength = (tile) => Math.abs(slide.shade[tile] - clear);
-  const coloured = [...slide.x.keys()].filter(strength).sort((a, b) => strength(a) - strength(b));
+  const [single, smoothed] = [slide.shade, slide.smoothedShade].map((shade) => {
+    const strength = (tile) => Math.abs(shade[tile] - clear);
+    const coloured = [...shade.keys()].filter(strength).sort((a, b) => strength(a) - strength(b));
+    return { shade, coloured };
+  });
   const images = [...document.querySelectorAll("img[data-box]")];
   const pointers = new Map();
   const view = { x: 0, y: 0, zoom: 1 }; // the centre, in level-0 pixels
@@ -90,10 +93,11 @@ function startViewer(slide) {
   function drawOverlay() {
     overlay.canvas.style.opacity = shown.checked ? opacity.value / 100 : 0;
     const rim = slide.extent * view.zoom > CLOSE_UP ? Math.round(8 * devicePixelRatio) : 0;
+    const { shade, coloured } = smooth.checked ? smoothed : single;
     for (const at of coloured) {
       const box = tileBox(at);
       if (!box) continue;
-      overlay.fillStyle = slide.palette[slide.shade[at]];
+      overlay.fillStyle = slide.palette[shade[at]];
       overlay.clearRect(...box); // tiles may overlap
       overlay.fillRect(...box);
       if (rim) overlay.clearRect(box[0] + rim, box[1] + rim, box[2] - 2 * rim, box[3] - 2 * rim);
@@ -130,7 +134,7 @@ function startViewer(slide) {
 
   function describe(at) {
     const group = slide.prototype.length ? `, prototype ${slide.prototype[at] + 1}` : "";
-    byId("readout").value = at < 0 ? "" : `Value ${slide.value[at]}${group}`;
+    byId("readout").value = at < 0 ? "" : `This tile alone: ${slide.value[at]}${group}`;
   }
 
   function tileUnder([dx, dy]) {
@@ -190,6 +194,7 @@ function startViewer(slide) {
     "-": () => zoomBy(1 / 1.5),
     0: fit,
     o: () => shown.click(),
+    s: () => smooth.click(),
     "[": () => changeOpacity(-10),
     "]": () => changeOpacity(10),
     escape: () => choose(null),
@@ -207,7 +212,7 @@ function startViewer(slide) {
   byId("zoom-in").onclick = () => zoomBy(2);
   byId("zoom-out").onclick = () => zoomBy(0.5);
   byId("fit").onclick = fit;
-  shown.onchange = redraw;
+  shown.onchange = smooth.onchange = redraw;
   opacity.oninput = () => changeOpacity(0);
   for (const button of document.querySelectorAll("[data-tile], [data-prototype]")) {
     button.onclick = () => choose(button.ariaPressed === "true" && tile === null ? null : button);

@@ -27,6 +27,7 @@ from toolkit.report.attributions import (
     Attribution,
     Prototypes,
     TileValues,
+    smoothed,
     strengths,
     top_regions,
 )
@@ -148,7 +149,8 @@ class CasePages:
         for (kind, view), image in zip(flat, _within_budget(taken), strict=False):
             images[kind].append((view, image))
 
-        picture = map_files.png(taken[0], tiles, values, limits, names[mapped.output])
+        coloured = smoothed(tiles, values, limits[-1]) if map_.noisy else values
+        picture = map_files.png(taken[0], tiles, coloured, limits, names[mapped.output])
         write_bytes(self._folder / f"{stem}.png", picture)
         write_bytes(self._folder / f"{stem}.geojson", map_files.geojson(map_, names, levels))
 
@@ -157,6 +159,7 @@ class CasePages:
         return {
             "source": source,
             "single": map_.single,
+            "smoothed": map_.noisy,
             "images": images,
             "limits": [text(limit) for limit in limits[[0, -1]]],
             "two_sided": limits[0] < 0,
@@ -175,7 +178,7 @@ class CasePages:
                 for side, sign in zip(sides, (1, -1), strict=True)
             ],
             "typical": list(zip(typical, images["typical"], strict=False)),
-            "data": _viewer_data(found, map_, values, levels),
+            "data": _viewer_data(found, map_, values, levels, strengths(coloured, limits)),
         }
 
     def _write_index(self) -> None:
@@ -228,7 +231,7 @@ def _prototype_rows(prototypes: Prototypes, output: int) -> list[dict[str, Any]]
 
 
 def _viewer_data(
-    found: Attribution, map_: TileValues, values: Array, levels: Array
+    found: Attribution, map_: TileValues, values: Array, levels: Array, smoothed_levels: Array
 ) -> dict[str, Any]:
     tiles, assignments = map_.tiles, found.prototypes.assignments
     return {
@@ -239,10 +242,15 @@ def _viewer_data(
         "x": tiles.coords[:, 0].tolist(),
         "y": tiles.coords[:, 1].tolist(),
         "value": [float(f"{value:.3g}") for value in values.tolist()],
-        "shade": (np.rint(levels * SHADES).astype(int) + SHADES).tolist(),
+        "shade": _shades(levels),
+        "smoothedShade": _shades(smoothed_levels),
         "prototype": [] if assignments is None else assignments.tolist(),
         "palette": _css(np.linspace(-1, 1, 2 * SHADES + 1)),
     }
+
+
+def _shades(levels: Array) -> list[int]:
+    return list((np.rint(levels * SHADES).astype(int) + SHADES).tolist())
 
 
 def _css(levels: Array) -> list[str]:

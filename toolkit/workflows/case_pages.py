@@ -130,7 +130,7 @@ def _attribute(
         if "coords" not in tensors:
             return prototypes, None
         values = values_alone(model, tensors["features"])
-        return prototypes, TileValues(place(record, tensors["coords"]), values)
+        return prototypes, TileValues(place(record, tensors["coords"]), values, noisy=True)
 
     try:
         found = origin.assignments(record) if origin else {}
@@ -147,7 +147,8 @@ def _attribute(
     prototypes = Prototypes(tensors["counts"], votes, rows[found["assignments"]], nearest)
     tiles = place(record, found["coords"])
     if not model.head.fixed_rows and (features := _features_behind(origin, record)):
-        return prototypes, TileValues(tiles, values_alone(model, features["features"], raw=True))
+        values = values_alone(model, features["features"], raw=True)
+        return prototypes, TileValues(tiles, values, noisy=True)
     values = prototype_values(model, tensors)[prototypes.assignments]
     if "exemplar_tiles" in found:
         values[found["exemplar_tiles"]] = values_alone(model, tensors["exemplars"])
