@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import clam_file, feature_dataset, random_features
 from toolkit.embedding.presets import PRESETS
-from toolkit.interop.encoder_names import identify, stamp_name, trident_name
+from toolkit.interop.encoder_names import find_encoder, stamp_name, trident_name
 from toolkit.interop.exporting import export
 from toolkit.interop.importing import import_features
 
@@ -42,7 +42,7 @@ def test_encoders_get_the_names_that_each_tool_looks_for(name, width, trident, s
 
 def test_every_pathology_preset_has_its_other_names():
     for name, preset in PRESETS.items():
-        names = identify(name, preset.width)
+        names = find_encoder(name, preset.width)
         assert name == "resnet18" or (names.ours, names.width) == (name, preset.width)
 
 

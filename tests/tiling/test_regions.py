@@ -12,7 +12,8 @@ from formats.errors import Refused, SlideError
 from formats.records import Record
 from tests.support import rows, slide, tiles_of
 from toolkit.tiling.annotations import annotate
-from toolkit.tiling.regions import find_regions, outline
+from toolkit.tiling.region_files import find_regions
+from toolkit.tiling.regions import outline
 from toolkit.tiling.shapes import check_within, read_shapes
 from toolkit.workflows.tile import tile
 

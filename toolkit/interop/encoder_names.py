@@ -69,7 +69,7 @@ def _spelling(name: str) -> str:
     return re.sub(r"[\W_]", "", without_stamp_version(name).lower())
 
 
-def identify(name: str, width: int) -> EncoderNames | None:
+def find_encoder(name: str, width: int) -> EncoderNames | None:
     """The encoder that any of the tools calls so. The width tells namesakes apart."""
     spelling = _spelling(name)
     namesakes = _BY_SPELLING.get(spelling, [])
@@ -89,12 +89,12 @@ _BY_SPELLING = _index()
 
 def common_name(name: str, width: int) -> str:
     """One name for an encoder, whichever tool, or version of it, wrote the file."""
-    names = identify(name, width)
+    names = find_encoder(name, width)
     return names.ours if names else without_stamp_version(name)
 
 
 def trident_name(name: str, width: int) -> str:
-    names = identify(name, width)
+    names = find_encoder(name, width)
     if names is None:
         return "ctranspath" if _spelling(name) == _spelling(_CHIEF) else _folder_name(name)
     # Our whole ResNet-50 must not pass for TRIDENT's, which ends a stage earlier.
@@ -103,9 +103,11 @@ def trident_name(name: str, width: int) -> str:
 
 def stamp_name(name: str, width: int) -> tuple[str, int]:
     """STAMP's name for the encoder, and how many of the leading features it expects."""
-    names = identify(name, width)
+    names = find_encoder(name, width)
     if names and names.stamp:
-        return names.stamp, (names.width == width and names.stamp_width) or width
+        if names.stamp_width and names.width == width:
+            return names.stamp, names.stamp_width
+        return names.stamp, width
     name = _folder_name(names.ours if names else name)
     if (stem := without_stamp_version(name).lower()) in _STAMP_STEMS:
         return stem, width

@@ -5,8 +5,6 @@ journal before its files get their names, so that no stop leaves a file unaccoun
 """
 
 import contextlib
-import errno
-import fcntl
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -17,6 +15,8 @@ from msgspec import Struct
 
 from formats.errors import Refused, SlideError
 from formats.files import sha256, write_bytes
+from formats.locks import sole_owner
+from formats.paths import in_bucket
 from toolkit.interop.staging import Saver, save_to_disk
 
 BOOKKEEPING = ".toolkit-export"
@@ -49,26 +49,18 @@ def open_export_folder(
     path: Path, owner: Owner, signatures: Mapping[str, str]
 ) -> Iterator["ExportFolder"]:
     """Hold a folder for one export. `signatures` names what each slide's files should hold."""
+    if in_bucket(path):
+        raise Refused(
+            f"{path} is in a bucket, and this must be a local path. Choose another --out."
+        )
     if path.is_file() or (not (path / BOOKKEEPING).is_dir() and _has_visible_files(path)):
         raise _not_empty(path)
-    try:
-        (path / BOOKKEEPING).mkdir(parents=True, exist_ok=True)
-        lock = (path / BOOKKEEPING / "lock").open("ab")
-    except OSError as error:
-        raise Refused(
-            f"{path} cannot be written ({error.strerror}). Choose another --out."
-        ) from error
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise Refused(
-                f"Another export is writing to {path}. Wait for it, or choose another --out."
-            ) from error
-        except OSError as error:
-            # Some cluster file systems have no locks. There the owner's check stands alone.
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                raise
+
+    def refuse() -> None:
+        raise Refused(f"Another export is writing to {path}. Wait for it, or choose another --out.")
+
+    # Some cluster file systems have no locks. There the check of the owner stands alone.
+    with sole_owner(path / BOOKKEEPING, refuse):
         yield ExportFolder(path, owner, signatures)
 
 

@@ -13,7 +13,7 @@ from formats.files import digest
 from formats.records import Record
 from toolkit.batch.cpus import cpu_count
 from toolkit.batch.progress import Progress
-from toolkit.interop.encoder_names import identify, stamp_name, trident_name
+from toolkit.interop.encoder_names import find_encoder, stamp_name, trident_name
 from toolkit.interop.export_folder import Owner, open_export_folder
 from toolkit.interop.writers import WRITERS, Extraction, Tool
 
@@ -88,7 +88,7 @@ def _extraction(dataset: Dataset, tool: Tool) -> Extraction:
         raise Refused(f"{dataset.path} does not say how it was made. Make it again.")
     # An import's --encoder is a name of the user's choice, so what its files stated comes first.
     stated = {str(s) for r in dataset.records.values() if (s := r.details.get("source_encoder"))}
-    name = next((name for name in sorted(stated) if identify(name, source.dim)), source.encoder)
+    name = next((name for name in sorted(stated) if find_encoder(name, source.dim)), source.encoder)
     theirs, width = name, source.dim
     if tool == "trident":
         theirs = trident_name(name, source.dim)
@@ -101,7 +101,7 @@ def _extraction(dataset: Dataset, tool: Tool) -> Extraction:
             f"export: STAMP's {theirs} is the class token alone, so the first {width} of "
             f"{source.dim} features are written"
         )
-    if tool != "clam" and (known := identify(name, source.dim)) and known.width != source.dim:
+    if tool != "clam" and (known := find_encoder(name, source.dim)) and known.width != source.dim:
         log.warning(
             f"export: {theirs} has {known.width} features a tile, and {dataset.path} has "
             f"{source.dim}. If it is another encoder, import it under another name."

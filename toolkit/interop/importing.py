@@ -39,11 +39,7 @@ def import_features(
     slide_mpp: float | None = None,
     workers: int | None = None,
 ) -> Summary:
-    """Turn CLAM, TRIDENT or STAMP feature files into a feature dataset.
-
-    `mpp` and `size` state how the tiles were cut, where the files do not. `slide_mpp`, the slides'
-    own scale, turns STAMP's microns into level-0 pixels.
-    """
+    """Turn CLAM, TRIDENT or STAMP feature files into a feature dataset."""
     check_slide_mpp(slide_mpp)
     files = choose_files(inputs)
     dataset = Dataset(out) if is_dataset(out) else None
@@ -84,11 +80,16 @@ def import_features(
     summary = run_batch(
         "import", jobs, import_file, [output], concurrency=workers or cpu_count(), inputs=inputs
     )
+    _warn_of_notes(summary, files)
+    return summary
+
+
+def _warn_of_notes(summary: Summary, files: Mapping[str, Path]) -> None:
+    """One warning for each thing that was assumed or left out, however many files it is true of."""
     noted = [record for record in summary.records if record.status == "ok" and record.message]
     examples = {record.message: record.slide_id for record in reversed(noted)}
     for note, count in Counter(record.message for record in noted).items():
         log.warning(f"import: {count} files, such as {files[examples[note]]}: {note}")
-    return summary
 
 
 def _first_import(survey: Survey, encoder: str, options: Traits) -> tuple[Imported, Traits]:

@@ -15,7 +15,7 @@ from formats.paths import local_copy
 from formats.records import Details
 from formats.tensors import Array, Tensors
 from toolkit.batch.inputs import is_readable
-from toolkit.interop.encoder_names import identify
+from toolkit.interop.encoder_names import find_encoder
 from toolkit.interop.stamp_geometry import stamp_geometry
 
 MAX_VALUES = 1 << 32  # a million tiles of 4,096 features
@@ -72,24 +72,31 @@ def read_feature_file(path: Path, *, mpp: float | None = None) -> FeatureFile:
         raise SlideError(
             f"{path} is no feature file, or is damaged ({error}). Copy it again."
         ) from error
-    n = len(found.features) if found.features.ndim else 1
-    if n and (found.features.ndim != 2 or not found.features.size):
-        raise SlideError(
-            f"{path} holds the shape {found.features.shape}. Import tile features, of n × D."
-        )
-    if n and found.coords is not None and found.coords.shape != (n, 2):
-        transposed = found.coords.shape == (found.features.shape[1], 2)
-        raise SlideError(
-            f"{path} has features of {found.features.shape} and coordinates of "
-            f"{found.coords.shape}. " + (TRANSPOSED if transposed else "Extract it again.")
-        )
-    if found.coords is not None and not (np.abs(found.coords) < MAX_COORDINATE).all():
-        raise SlideError(f"{path} has non-finite or absurdly large coordinates. Extract it again.")
-    if found.coords is not None and _merge_when_rounded(found.coords):
-        raise SlideError(f"{path} has coordinates that are fractions. Save them in level-0 pixels.")
-    if n and not found.encoder:
-        return replace(found, encoder=_encoder_of_folder(path.parent, found.features.shape[1]))
+    if found.features.shape[:1] != (0,):  # a file without tiles is an empty slide
+        _check_shapes(path, found)
+        if not found.encoder:
+            found = replace(found, encoder=_encoder_of_folder(path.parent, found.features.shape[1]))
+    if found.coords is not None:
+        _check_coordinates(path, found.coords)
     return found
+
+
+def _check_shapes(path: Path, found: FeatureFile) -> None:
+    shape = found.features.shape
+    if len(shape) != 2 or not found.features.size:
+        raise SlideError(f"{path} holds the shape {shape}. Import tile features, of n × D.")
+    if found.coords is not None and found.coords.shape != (shape[0], 2):
+        remedy = TRANSPOSED if found.coords.shape == (shape[1], 2) else "Extract it again."
+        raise SlideError(
+            f"{path} has features of {shape} and coordinates of {found.coords.shape}. {remedy}"
+        )
+
+
+def _check_coordinates(path: Path, coords: Array) -> None:
+    if not (np.abs(coords) < MAX_COORDINATE).all():
+        raise SlideError(f"{path} has non-finite or absurdly large coordinates. Extract it again.")
+    if _merge_when_rounded(coords):
+        raise SlideError(f"{path} has coordinates that are fractions. Save them in level-0 pixels.")
 
 
 def holds_features(path: Path) -> bool:
@@ -107,7 +114,7 @@ def _merge_when_rounded(coords: Array) -> bool:
 def _encoder_of_folder(folder: Path, width: int) -> str | None:
     """TRIDENT's .pt files state their encoder only by lying in `features_<encoder>`."""
     name = folder.name.removeprefix("features_")
-    known = identify(name, width) if name != folder.name else None
+    known = find_encoder(name, width) if name != folder.name else None
     return name if known and known.width == width else None
 
 

@@ -25,13 +25,12 @@ def columns(index: Index) -> list[str]:
     """The name of everything that a pack has about single slides."""
     ids = "real id" if index.key_id == REAL_IDS else "pseudonym"
     own = {"case_id": f"its patient's {ids}", "label": "its label", "site": "its own site"}
-    return [
-        f"its {ids}",
-        *(text for name, text in own.items() if any(getattr(e, name) for e in index.slides)),
-        *(f"the {_column(key)}" for key in _value_keys(index)),
-        *["single tiles' features"] * any(entry.exemplar_rows for entry in index.slides),
-        "its tile count and its bag, and nothing else",
-    ]
+    names = [f"its {ids}"]
+    names += [text for name, text in own.items() if any(getattr(e, name) for e in index.slides)]
+    names += [f"the {_column(key)}" for key in _value_keys(index)]
+    if any(entry.exemplar_rows for entry in index.slides):
+        names.append("single tiles' features")
+    return [*names, "its tile count and its bag, and nothing else"]
 
 
 def of_pack(pack: Pack) -> dict[str, str]:

@@ -16,13 +16,13 @@ from formats.paths import as_path
 from formats.records import id_hash, slide_key
 from formats.removed import Removed
 from toolkit.packs.pseudonyms import Pseudonyms
-from toolkit.packs.returning import patient_names
+from toolkit.packs.removal_matching import patient_names
 from toolkit.tables.ids import spelling_key
 
 log = logging.getLogger(__name__)
 
 
-class _Packed(Struct, frozen=True):
+class _EarlierPack(Struct, frozen=True):
     """`slides` are pseudonyms. `withdraws_from` are the replaced packs that had more.
 
     `ids` and `patients` are hashed as in a removal. `bags` is the dataset that was packed.
@@ -79,23 +79,27 @@ def place_in_history(
     site, pseudonym = spelling_key(index.site), Pseudonyms(key_file)
     slides = frozenset(pseudonym("slide", name) for name in patients)
     history = {packed.id: packed for packed in _history(key_file) if packed.site == site}
-    spoilt = {packed.id for packed in history.values() if packed.holds_any(removed)}
-    sharing = [p for p in history.values() if p.id in spoilt or not slides.isdisjoint(p.slides)]
-    ended = {name for packed in history.values() for name in packed.replaces}
-    current, contents = [packed for packed in sharing if packed.id not in ended], digest(index)
-    if len(current) == 1 and current[0].contents == contents and spoilt <= {*current[0].replaces}:
-        return structs.replace(index, id=current[0].id, replaces=current[0].replaces)
+    with_removed = {packed.id for packed in history.values() if packed.holds_any(removed)}
+    sharing = [
+        p for p in history.values() if p.id in with_removed or not slides.isdisjoint(p.slides)
+    ]
+    replaced = {name for packed in history.values() for name in packed.replaces}
+    current, contents = [packed for packed in sharing if packed.id not in replaced], digest(index)
+    if len(current) == 1:
+        latest = current[0]
+        if latest.contents == contents and with_removed <= set(latest.replaces):  # a repeated call
+            return structs.replace(index, id=latest.id, replaces=latest.replaces)
 
     # A withdrawal must take effect even where the pack that made it never arrived.
     inherited = {name for packed in sharing for name in packed.withdraws_from}
     replaces = tuple(sorted(inherited | {packed.id for packed in sharing}))
-    losing = tuple(sorted(inherited | {p.id for p in sharing if not p.slides <= slides}))
-    own = _Packed(
+    withdraws_from = tuple(sorted(inherited | {p.id for p in sharing if not p.slides <= slides}))
+    own = _EarlierPack(
         id=digest([contents, replaces]),
         site=site,
         contents=contents,
         replaces=replaces,
-        withdraws_from=losing,
+        withdraws_from=withdraws_from,
         slides=slides,
         ids=frozenset(map(id_hash, patients)),
         patients=frozenset(id_hash(n) for p in set(patients.values()) for n in patient_names(p)),
@@ -122,13 +126,13 @@ def _folder(key_file: Path) -> Path:
     return key_file.with_name(f"{key_file.name}.history")
 
 
-def _history(key_file: Path) -> Iterator[_Packed]:
+def _history(key_file: Path) -> Iterator[_EarlierPack]:
     return map(_read, sorted(_folder(key_file).glob("[!.]*.json")))
 
 
-def _read(path: Path) -> _Packed:
+def _read(path: Path) -> _EarlierPack:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=_Packed)
+        return msgspec.json.decode(path.read_bytes(), type=_EarlierPack)
     except (OSError, msgspec.DecodeError) as error:
         raise Refused(
             f"{path} tells what this site packed before, and cannot be read ({error}). Restore "

@@ -26,9 +26,7 @@ def identify(table: Path, out: Path, key: Path) -> pl.DataFrame:
         )
     sent = lookup.sent_with(key, Pseudonyms(key), history.sites_of(key))
     column = "slide_id" if "slide_id" in rows.columns else "case_id"
-    real = sent.select("slide_id", "case_id").select(
-        c for c in ("slide_id", "case_id") if c in rows
-    )
+    real = sent.select(name for name in ("slide_id", "case_id") if name in rows)
     packed = sent[f"packed_{column}"]
     # An id has its site in front wherever several packs met.
     known = pl.concat(

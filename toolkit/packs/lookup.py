@@ -1,8 +1,9 @@
 """The look-up tables beside a key, which turn a pack's pseudonyms back into ids."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import polars as pl
 
@@ -11,11 +12,21 @@ from toolkit.tables.ids import patient_key, spelling_key
 from toolkit.tables.writing import read_csv, write_csv
 
 SUFFIX = ".lookup.csv"
-_COLUMNS = ("slide_id", "case_id", "packed_slide_id", "packed_case_id", "left_out_because")
 
 
-def write_lookup(path: Path, rows: Sequence[Sequence[str | None]], site: str) -> None:
-    table = pl.DataFrame(rows, dict.fromkeys(_COLUMNS, pl.String), orient="row")
+class LookupRow(NamedTuple):
+    """A slide's real ids with those in the pack, or why it is not in the pack."""
+
+    slide_id: str
+    case_id: str | None = None
+    packed_slide_id: str | None = None
+    packed_case_id: str | None = None
+    left_out_because: str | None = None
+
+
+def write_lookup(path: Path, rows: Iterable[LookupRow], site: str) -> None:
+    ordered = sorted(rows, key=lambda row: row.slide_id)
+    table = pl.DataFrame(ordered, dict.fromkeys(LookupRow._fields, pl.String), orient="row")
     write_csv(table.with_columns(packed_site=pl.lit(site)), path, private=True)
 
 
@@ -34,15 +45,14 @@ def sent_with(key_file: Path, pseudonym: Pseudonyms, sites: Collection[str]) -> 
 
     A table of real ids shows no key, so it counts if its site is among `sites`.
     """
-    columns = (*_COLUMNS[:4], "packed_site")
+    columns = ("slide_id", "case_id", "packed_slide_id", "packed_case_id", "packed_site")
     found = list(_read(key_file.parent.glob(f"*{SUFFIX}"), *columns))
     tables = [pl.DataFrame(schema=dict.fromkeys(columns, pl.String))]
     for _, table in sorted(found, key=lambda pair: -pair[0].stat().st_mtime_ns):
         sent = table.drop_nulls("packed_slide_id")
         for name, _, packed, _, site in sent.head(1).iter_rows():
-            if packed == pseudonym("slide", name) or (
-                packed == name and spelling_key(site) in sites
-            ):
+            has_real_ids = packed == name and spelling_key(site) in sites
+            if has_real_ids or packed == pseudonym("slide", name):
                 tables.append(sent)
     return pl.concat(tables)
 

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import replace as changed
+from dataclasses import replace
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from formats.dataset import ASSIGNMENTS, DATA_FILES, Dataset, is_dataset, location
 from formats.errors import Refused, listed
@@ -26,7 +26,7 @@ from toolkit.cohort.combining import combine
 from toolkit.cohort.labelling import label_slides
 from toolkit.cohort.opening import entries_of, open_input, open_pack, with_signers_checked
 from toolkit.packs import replacing
-from toolkit.packs.returning import returning
+from toolkit.packs.removal_matching import find_removed
 from toolkit.tables.options import LabelOptions
 
 log = logging.getLogger(__name__)
@@ -51,15 +51,14 @@ def merge(
     before = _state(out)
     staying, given, kept, present = _what_stays(out, given, prune)
     if kept is None or not kept.entries:
-        floor = [] if kept is None else [(str(out), kept)]
-        whole = combine(
-            dict([*floor, ("this call", arriving)]), assume_compatible=assume_compatible
-        )
+        # Even a dataset that keeps no slide has a recipe, and a floor on a prototype's tiles.
+        parts = {} if kept is None else {str(out): kept}
+        whole = combine(parts | {"this call": arriving}, assume_compatible=assume_compatible)
         slides = _labelled(whole, options)
     else:
         # The label map is for what arrives: what stays has been through one.
-        mapped = [changed(e, record=r) for r, e in _labelled(arriving, options, final=False)]
-        parts = {str(out): kept, listed(map(str, inputs)): changed(arriving, entries=mapped)}
+        mapped = [replace(e, record=r) for r, e in _labelled(arriving, options, final=False)]
+        parts = {str(out): kept, listed(map(str, inputs)): replace(arriving, entries=mapped)}
         whole = combine(parts, assume_compatible=assume_compatible)
         slides = _labelled(whole, LabelOptions())
         log.info(
@@ -72,10 +71,11 @@ def merge(
         done = Inputs(location=location(out), inputs=staying + given)
         if _state(out) not in (before, digest(done.inputs)):
             raise Refused(f"Another merge has changed {out} meanwhile. Run this one again.")
-        pending = [replace(each, pending=True) for each in given]
-        write_json(out / INPUTS, replace(done, inputs=staying + pending, leaving=leaving))
+        pending = [structs.replace(each, pending=True) for each in given]
+        write_json(out / INPUTS, structs.replace(done, inputs=staying + pending, leaving=leaving))
         _take_out(out, leaving)
-        exclude_removed("merge", out, gone := returning(output.read(), slides))
+        gone = find_removed(output.read(), slides)
+        exclude_removed("merge", out, gone)
         summary = _copy([slide for slide in slides if slide[0].slide_id not in gone], output)
         write_json(out / INPUTS, done)
     return summary
@@ -113,8 +113,8 @@ def _what_stays(
     merged = read_inputs(out) or Inputs(location=location(out), inputs=[])
     held = merged.inputs
     if merged.location != location(out):
-        held = [replace(each, path=None) for each in held]
-    staying, given = replacing.settle(held, given, out, prune=prune)
+        held = [structs.replace(each, path=None) for each in held]
+    staying, given = replacing.reconcile(held, given, out, prune=prune)
     if waiting := [each for each in staying if each.pending]:
         raise Refused(
             f"The merge of {listed(replacing.names(waiting, out))} into {out} has not finished. "
@@ -133,7 +133,7 @@ def _what_stays(
     collection, wanted = entries_of(dataset), _ids(staying) - _ids(given)
     entries = with_signers_checked([e for e in collection.entries if e.record.slide_id in wanted])
     present = dataset.stored.keys() | set(merged.leaving)
-    return staying, given, changed(collection, entries=entries), present
+    return staying, given, replace(collection, entries=entries), present
 
 
 def _ids(inputs: Iterable[Input]) -> set[str]:
@@ -145,7 +145,10 @@ def _labelled(collection: Collection, options: LabelOptions, *, final: bool = Tr
     if final:
         cohort.log("merge")
     slides = [
-        (replace(entry.record, label=row.label, case_id=_patient(entry, row.patient)), entry)
+        (
+            structs.replace(entry.record, label=row.label, case_id=_patient(entry, row.patient)),
+            entry,
+        )
         for entry, row in zip(kept, cohort.rows, strict=True)
     ]
     return slides + [
@@ -187,4 +190,4 @@ def _without_bag(record: Record, min_tiles: int) -> Record:
     if record.status != "ok":
         return record
     message = f"It has {record.n_tiles} tiles, and the bags that it joins have {min_tiles} or more."
-    return replace(record, status="empty", n_tiles=0, message=message)
+    return structs.replace(record, status="empty", n_tiles=0, message=message)

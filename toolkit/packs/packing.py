@@ -1,41 +1,38 @@
 """The `pack` step: a bag dataset as one file that says as little as it can about its patients."""
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 from msgspec import structs
 
-from formats import envelope
 from formats.bag import Bag
 from formats.dataset import DATA_FILES, Dataset
-from formats.encryption import is_encrypted
-from formats.envelope import Outgoing, Seal
+from formats.envelope import Seal
 from formats.errors import Refused, listed
-from formats.model import ModelFile
-from formats.pack import Entry, Index, Site, bag_checksum, read_index
+from formats.pack import Entry, Index, bag_checksum
 from formats.pack_writer import write_pack
 from formats.paths import in_bucket
-from formats.recipe import ENCODER_SAW
-from formats.records import MADE_WITH, Record, slide_key
+from formats.recipe import ENCODER_SAW, Recipe
+from formats.records import MADE_WITH, Record
 from formats.removed import Removed
-from formats.run import FOLDS, MODEL, is_run
 from toolkit.batch.memory import release_freed_memory
 from toolkit.cohort.cohort import CAUSES, Cohort
-from toolkit.cohort.collection import SlideEntry
+from toolkit.cohort.collection import Collection, SlideEntry
 from toolkit.cohort.labelling import label_slides
 from toolkit.cohort.opening import open_collection
 from toolkit.packs import disclosure, lookup
 from toolkit.packs.history import place_in_history, removals_of_site
+from toolkit.packs.lookup import LookupRow
 from toolkit.packs.options import PackOptions
-from toolkit.packs.pseudonyms import KEY_FILE, REAL_IDS, Pseudonyms
-from toolkit.packs.returning import patient_names
-from toolkit.paths import as_paths, optional_path
-from toolkit.tables.ids import patient_key, spelling_key
+from toolkit.packs.pseudonyms import REAL_IDS, Pseudonyms
+from toolkit.packs.removal_matching import patient_names
+from toolkit.packs.sealing import describe_seal, seal_for
+from toolkit.packs.site_key import choose_key_file, refuse_second_key
+from toolkit.tables.ids import patient_key
 from toolkit.tables.options import LabelOptions, TableSource
 
 log = logging.getLogger(__name__)
@@ -44,6 +41,16 @@ log = logging.getLogger(__name__)
 _HELD_BYTES = 128 << 20
 _BAG = DATA_FILES["bags"]
 _REMOVED = "removed"
+
+
+class _PackedSlide(NamedTuple):
+    """`counts` and `spread` are bytes: small arrays between large ones would fragment the heap."""
+
+    entry: Entry
+    source: SlideEntry
+    patient: str | None  # the real id
+    counts: bytes
+    spread: bytes
 
 
 def pack_bags(
@@ -58,15 +65,10 @@ def pack_bags(
     With a table, only the slides that it lists with a label are sent.
     """
     dataset = Dataset(bags).require("bags")
-    seal, key = _seal_for(out, "pack", options), _key_file(bags, options)
+    seal, key = seal_for(out, "pack", options), choose_key_file(bags, options)
     if options.min_tiles < 1:
         raise Refused(f"--min-tiles {options.min_tiles} is out of range. Give 1 or more.")
-    collection = open_collection([dataset]).with_min_tiles(options.min_tiles)
-    if (
-        sum(f.size for r in dataset.records.values() for f in r.files if f.name == _BAG)
-        < _HELD_BYTES
-    ):
-        collection = collection.held_in_memory(_HELD_BYTES)
+    collection = _open_bags(dataset, options.min_tiles)
     cohort, slides = label_slides(
         [(collection, labels)], label_options, unlabelled="keep_without_table"
     )
@@ -78,26 +80,77 @@ def pack_bags(
         )
 
     if options.site and not options.keep_ids and options.key is None and not in_bucket(out):
-        _check_site_keeps_its_key(options.site, key, out)
+        refuse_second_key(options.site, key, out)
     pseudonym = Pseudonyms(key)
     site = options.site or pseudonym("site", "")
     removed = removals_of_site(site, dataset, key)
     cohort, slides = _without_removed(cohort, slides, removed)
     cohort.log("pack")
-    alias = (lambda kind, name: name) if options.keep_ids else pseudonym
-    spellings = {} if options.keep_ids else lookup.earlier_spellings(key, pseudonym)
     keep_sites = options.keep_sites or label_options.site_column is not None
-    sites_are_given = "TCGA barcodes" not in cohort.sites_from
+    packed = _describe_slides(cohort, slides, key, options, keep_sites=keep_sites)
+    index = Index(
+        site=site,
+        key_id=REAL_IDS if options.keep_ids else pseudonym.key_id,
+        recipe=_recipe_to_send(collection.recipe, options),
+        made_with=_made_with([slide.record for slide in slides]),
+        slides=[slide.entry for slide in packed],
+    )
+    patients = {s.record.slide_id: row.patient for s, row in zip(slides, cohort.rows, strict=True)}
+    index = place_in_history(index, patients, bags, removed, key)
+    _write(out, index, packed, options, seal)
 
-    def load(slide: SlideEntry) -> Bag:
-        bag = Bag.from_tensors(slide.tensors())
-        return bag if options.exemplars else replace(bag, exemplars=None)
+    rows = _lookup_rows(packed, cohort)
+    del packed
+    release_freed_memory()
+    table = key.with_name(out.name + lookup.SUFFIX)
+    lookup.write_lookup(table, rows, index.site)
+    log.info(f"pack: for each slide, {out} has {', '.join(disclosure.columns(index))}.")
+    log.info(
+        f"pack: {len(slides)} slides in {out}, {describe_seal(seal)}. Keep {key} and {table}, and "
+        "send neither."
+    )
+    return table
+
+
+def _open_bags(dataset: Dataset, min_tiles: int) -> Collection:
+    collection = open_collection([dataset]).with_min_tiles(min_tiles)
+    size = sum(f.size for r in dataset.records.values() for f in r.files if f.name == _BAG)
+    return collection.held_in_memory(_HELD_BYTES) if size < _HELD_BYTES else collection
+
+
+def _load(slide: SlideEntry, options: PackOptions) -> Bag:
+    bag = Bag.from_tensors(slide.tensors())
+    return bag if options.exemplars else replace(bag, exemplars=None)
+
+
+def _recipe_to_send(recipe: Recipe, options: PackOptions) -> Recipe:
+    if options.exemplars or not recipe.clustering:
+        return recipe
+    return structs.replace(recipe, clustering=structs.replace(recipe.clustering, guide=None))
+
+
+def _describe_slides(
+    cohort: Cohort,
+    slides: Sequence[SlideEntry],
+    key: Path,
+    options: PackOptions,
+    *,
+    keep_sites: bool,
+) -> list[_PackedSlide]:
+    """Each slide's entry in the index, in the order of the ids that it has there."""
+    pseudonym = Pseudonyms(key)
+    spellings = {} if options.keep_ids else lookup.earlier_spellings(key, pseudonym)
+    sends_sites = keep_sites and "TCGA barcodes" not in cohort.sites_from
+
+    def alias(kind: str, name: str) -> str:
+        return name if options.keep_ids else pseudonym(kind, name)
 
     packed = []
-    rows: list[tuple[str, str | None, str | None, str | None, str | None]] = []
     for slide, row in zip(slides, cohort.rows, strict=True):
-        record, bag = slide.record, load(slide)
-        patient = row.patient and spellings.get(patient_key(row.patient), row.patient)
+        record, bag = slide.record, _load(slide, options)
+        patient = row.patient
+        if patient and spellings:
+            patient = spellings.get(patient_key(patient), patient)
         entry = Entry(
             slide_id=alias("slide", record.slide_id),
             n_tiles=record.n_tiles,
@@ -106,57 +159,41 @@ def pack_bags(
             sha256=bag_checksum(bag),
             label=row.label,
             case_id=patient and alias("patient", patient),
-            site=row.site if keep_sites and sites_are_given else None,
+            site=row.site if sends_sites else None,
             encoder_saw=ENCODER_SAW in record.details,
             values=dict(row.values),
         )
-        # As bytes: small arrays kept between large temporary ones would fragment the heap.
-        packed.append((entry, (bag.counts.tobytes(), bag.spread.tobytes()), slide))
-        rows.append((record.slide_id, patient, entry.slide_id, entry.case_id, None))
-    for cause in cohort.left_out.keys() & {*CAUSES, _REMOVED}:
-        rows += [(name, None, None, None, cause) for name in cohort.left_out[cause]]
+        counts, spread = bag.counts.tobytes(), bag.spread.tobytes()
+        packed.append(_PackedSlide(entry, slide, patient, counts, spread))
+    return sorted(packed, key=lambda slide: slide.entry.slide_id)
 
-    recipe = collection.recipe
-    if recipe.clustering and not options.exemplars:
-        recipe = structs.replace(recipe, clustering=structs.replace(recipe.clustering, guide=None))
-    packed.sort(key=lambda each: each[0].slide_id)
-    index = Index(
-        site=site,
-        key_id=REAL_IDS if options.keep_ids else pseudonym.key_id,
-        recipe=recipe,
-        made_with=_made_with([slide.record for slide in slides]),
-        slides=[entry for entry, _, _ in packed],
-    )
-    patients = {s.record.slide_id: row.patient for s, row in zip(slides, cohort.rows, strict=True)}
-    index = place_in_history(index, patients, bags, removed, key)
-    by_id = {entry.slide_id: slide for entry, _, slide in packed}
-    no_rows = np.empty(0, np.float32)
-    outlines = [
-        Bag(no_rows, np.frombuffer(counts, np.int64), np.frombuffer(spread, np.float32))
-        for _, (counts, spread), _ in packed
+
+def _write(
+    out: Path, index: Index, packed: Sequence[_PackedSlide], options: PackOptions, seal: Seal
+) -> None:
+    sources = {slide.entry.slide_id: slide.source for slide in packed}
+    not_loaded = np.empty(0, np.float32)
+    bags = [
+        Bag(
+            not_loaded,
+            np.frombuffer(slide.counts, np.int64),
+            np.frombuffer(slide.spread, np.float32),
+        )
+        for slide in packed
     ]
-    write_pack(out, index, outlines, load=lambda entry: load(by_id[entry.slide_id]), seal=seal)
-    del outlines, packed
-    release_freed_memory()
-    table = key.with_name(out.name + lookup.SUFFIX)
-    lookup.write_lookup(table, sorted(rows, key=lambda row: row[0]), index.site)
-    log.info(f"pack: for each slide, {out} has {', '.join(disclosure.columns(index))}.")
-    log.info(
-        f"pack: {len(slides)} slides in {out}, {_how_sealed(seal)}. Keep {key} and {table}, and "
-        "send neither."
-    )
-    return table
+    write_pack(out, index, bags, load=lambda e: _load(sources[e.slide_id], options), seal=seal)
 
 
-def pack_model(model: ModelFile, out: Path, options: PackOptions) -> None:
-    """Write the model alone, with no ids, paths or times."""
-    seal = _seal_for(out, "model", options)
-    if out.exists() and _is_part_of_a_run(out):
-        raise Refused(f"{out} exists and is not an earlier packed run. Choose another --out.")
-    tensors = {name: Outgoing.of(a) for name, a in model.without_patients().tensors().items()}
-    site = options.site if seal.signing_key else None
-    envelope.write(out, "model", tensors, seal, checksum=False, site=site)
-    log.info(f"pack: the model alone is in {out}, {_how_sealed(seal)}.")
+def _lookup_rows(packed: Sequence[_PackedSlide], cohort: Cohort) -> list[LookupRow]:
+    rows = [
+        LookupRow(
+            slide.source.record.slide_id, slide.patient, slide.entry.slide_id, slide.entry.case_id
+        )
+        for slide in packed
+    ]
+    for cause in cohort.left_out.keys() & {*CAUSES, _REMOVED}:
+        rows += [LookupRow(name, left_out_because=cause) for name in cohort.left_out[cause]]
+    return rows
 
 
 def _without_removed(
@@ -178,70 +215,6 @@ def _without_removed(
         log.warning(f"pack: {message}")
     staying = [slide for slide, by in zip(slides, removals, strict=True) if not by]
     return cohort.without(_REMOVED, [bool(by) for by in removals]), staying
-
-
-def _key_file(bags: Path, options: PackOptions) -> Path:
-    """Others may read a bucket, so the key and the look-up tables beside it are never there."""
-    if (given := optional_path(options.key)) is not None:
-        if in_bucket(given):
-            raise Refused(f"--key {given} is in a bucket. Keep it on a disk of your own.")
-        return given
-    if not in_bucket(bags):
-        return bags.resolve().parent / KEY_FILE
-    home = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share")
-    return home / "protobag" / slide_key(spelling_key(options.site or "site")) / KEY_FILE
-
-
-def _seal_for(out: Path, kind: str, options: PackOptions) -> Seal:
-    """Refuse a wrong `--out`, site or key before any work."""
-    try:
-        msgspec.convert(options.site or None, Site | None)
-    except msgspec.ValidationError as error:
-        raise Refused(
-            f"--site {options.site!r} has a slash, or over 100 characters. Choose another name."
-        ) from error
-    to = as_paths(options.to)
-    if is_encrypted(out):
-        if not to:
-            raise Refused(
-                f"{out} is encrypted, and this call would leave it readable. Add --to KEY, or "
-                "choose another --out."
-            )
-    elif out.exists() and not envelope.has_kind(out, kind):
-        what = "packed run" if kind == "model" else kind
-        raise Refused(f"{out} exists and is not an earlier {what}. Choose another --out.")
-    if options.sign is not None and not options.site and kind == "pack":
-        log.warning("With no --site, the receiver must list your key under the site's pseudonym.")
-    return Seal.of(to, optional_path(options.sign))
-
-
-def _how_sealed(seal: Seal) -> str:
-    count = len(seal.recipients)
-    encrypted = f"encrypted to {count} key{'s' * (count > 1)}" if count else "not encrypted"
-    return f"{encrypted} and {'signed' if seal.signing_key else 'not signed'}"
-
-
-def _is_part_of_a_run(file: Path) -> bool:
-    folder = file.resolve().parent
-    return is_run(folder.parent) if folder.name == FOLDS else file.name == MODEL and is_run(folder)
-
-
-def _check_site_keeps_its_key(site: str, key: Path, out: Path) -> None:
-    """Catch a second key for one site here, and not weeks later where its packs meet."""
-    own = Pseudonyms(key).key_id if key.exists() else None
-    remedy = "A patient would get two pseudonyms. Pass the site's first key with --key FILE."
-    for other in out.parent.glob(f"*{out.suffix}"):
-        try:
-            index = read_index(other)
-        except (OSError, Refused):
-            continue
-        is_ours = spelling_key(index.site) == spelling_key(site)
-        if is_ours and index.key_id not in (own, None, REAL_IDS):
-            raise Refused(f"{other} is from the site {site}, and not from the key {key}. {remedy}")
-    if own is None:
-        beside = [folder for folder in key.parent.parent.glob("*/") if folder != key.parent]
-        for table in lookup.lookups_of_site(beside, site)[:1]:
-            log.warning(f"{table} shows that {site} has packed with another key before. {remedy}")
 
 
 def _made_with(records: Sequence[Record]) -> dict[str, list[str]]:

@@ -27,7 +27,7 @@ def inputs_of(entries: Sequence[SlideEntry], stamps: Mapping[Path, str], out: Pa
     ]
 
 
-def settle(
+def reconcile(
     held: Sequence[Input], given: Sequence[Input], out: Path, *, prune: bool
 ) -> tuple[list[Input], list[Input]]:
     """The held inputs that stay, and the given ones with all that each has replaced here."""
@@ -40,12 +40,12 @@ def settle(
                     "holds, and could bring back slides that were withdrawn. Give the newer "
                     "pack. To go back all the same, merge into another --out."
                 )
-        heirs = [at for at, new in enumerate(given) if _succeeds(new, old)]
-        if prune and not heirs:
-            heirs = [at for at, new in enumerate(given) if _share_slides(new, old)]
-        for at in heirs:
+        successors = [at for at, new in enumerate(given) if _succeeds(new, old)]
+        if prune and not successors:
+            successors = [at for at, new in enumerate(given) if _share_slides(new, old)]
+        for at in successors:
             given[at] = _remembering(given[at], old)
-        if heirs or prune:
+        if successors or prune:
             continue
         for new in given:
             if _share_slides(new, old):
@@ -79,8 +79,8 @@ def _remembering(new: Input, old: Input) -> Input:
     """So that a pack which was replaced here is known as older, whatever the packs tell."""
     if not (new.pack and old.pack and succession.same_site(new.pack, old.pack)):
         return new
-    ended = {*new.pack.replaces, *old.pack.replaces, old.pack.id} - {new.pack.id}
-    return replace(new, pack=replace(new.pack, replaces=tuple(sorted(ended))))
+    replaced = {*new.pack.replaces, *old.pack.replaces, old.pack.id} - {new.pack.id}
+    return replace(new, pack=replace(new.pack, replaces=tuple(sorted(replaced))))
 
 
 def _share_slides(a: Input, b: Input) -> bool:

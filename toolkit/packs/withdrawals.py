@@ -16,7 +16,7 @@ _REMEDY = "Train a new run on today's data, and withdraw this one wherever it wa
 
 
 @dataclass(frozen=True)
-class Today:
+class CurrentData:
     """The slides that may still be used, under each id that they could have had in a run.
 
     `fingerprints` is None if the slides were made in another way than the model's.
@@ -27,11 +27,11 @@ class Today:
     fingerprints: Callable[[], Sequence[Fingerprint]] | None
 
 
-def withdrawn(run: Path, model: ModelFile, today: Today) -> list[str]:
+def withdrawn(run: Path, model: ModelFile, today: CurrentData) -> list[str]:
     """A line for each finding. A run folder names its slides, and a model knows their contents."""
     trained, names = len(model.weights.get("seen", ())), _training_slides(run)
     gone = sorted(name for name in names if name not in today.ids)
-    lines = []
+    missing_from_guide = 0
     if today.fingerprints is None or not trained:
         if not trained or len(names) < trained or len(gone) == len(names):
             cause = f"was made in another way than {today.name}" if trained else "knows no slides"
@@ -46,20 +46,24 @@ def withdrawn(run: Path, model: ModelFile, today: Today) -> list[str]:
         if len(gone) == len(names) and missing < trained:
             gone = []  # the ids are of another kind, as real ids are beside pseudonyms
         guide = model.as_guide()
-        is_other = not np.array_equal(guide.weights.get("seen", ()), model.weights["seen"])
-        if is_other and (count := _missing(guide, present)):
-            lines.append(f"The guide inside {run} learnt from {count:,} slides that are not there.")
-    if missing > len(gone):
-        lines.insert(
-            0,
-            f"{run} learnt from {missing - len(gone):,} {'further ' * bool(gone)}slides that are "
-            f"not in {today.name}, or have changed there.",
-        )
+        if not np.array_equal(guide.weights.get("seen", ()), model.weights["seen"]):
+            missing_from_guide = _missing(guide, present)
+
+    lines = []
     if gone:
-        lines.insert(
-            0,
+        lines.append(
             f"{run} learnt from {len(gone):,} slides that are no longer in {today.name}: "
-            f"{listed(gone, 100)}.",
+            f"{listed(gone, 100)}."
+        )
+    if missing > len(gone):
+        slides = "further slides" if gone else "slides"
+        lines.append(
+            f"{run} learnt from {missing - len(gone):,} {slides} that are not in {today.name}, "
+            "or have changed there."
+        )
+    if missing_from_guide:
+        lines.append(
+            f"The guide inside {run} learnt from {missing_from_guide:,} slides that are not there."
         )
     return [*lines, _REMEDY] if lines else []
 

@@ -11,7 +11,8 @@ from formats.dataset import OVERLAY, Dataset, is_dataset
 from formats.errors import SlideError
 from formats.records import Record
 from toolkit.batch.isolation import Workers
-from toolkit.slides.discover import SlideFiles, discover
+from toolkit.slides.discover import discover
+from toolkit.slides.files import SlideFiles
 from toolkit.slides.readers.choose import open_slide
 from toolkit.slides.slide import Box
 

@@ -1,4 +1,4 @@
-"""Whether two levels of a slide show the same picture: a net under every reader."""
+"""Whether two levels of a slide show the same picture: a check on every reader."""
 
 import contextlib
 import math

@@ -20,7 +20,7 @@ from toolkit.batch.inputs import (
     slide_id,
 )
 from toolkit.slides.dicom_series import Series, find_series, is_dicom
-from toolkit.slides.files import SlideFiles as SlideFiles
+from toolkit.slides.files import SlideFiles
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,24 @@ def discover(inputs: Sequence[Path], known: Container[str] = ()) -> list[SlideFi
         lists, present, missing = read_lists(tables)
         inputs = [path for path in inputs if path not in tables] + present
     paths = find_files(inputs, SLIDE_SUFFIXES, by_content=is_dicom)
+    slides, layered = _group_files(paths, inputs, known)
+    if tables:
+        slides += [SlideFiles(slide_id(path.name), (path,)) for path in missing]
+        slides = apply_lists(slides, lists)
+    found = map_at(place_of(paths), lambda slide: list(_scenes(slide, known, layered)), slides)
+    scenes = list(itertools.chain.from_iterable(found))
+    if inputs and not scenes:
+        raise Refused(
+            f"{inputs[0]} holds DICOM files, but no whole-slide image of tissue. Check the path."
+        )
+    refuse_shared_ids((slide.slide_id, slide.files[0]) for slide in scenes)
+    return scenes
+
+
+def _group_files(
+    paths: Sequence[Path], inputs: Sequence[Path], known: Container[str]
+) -> tuple[list[SlideFiles], set[tuple[Path, ...]]]:
+    """The slides that files make up, and the files of each DICOM series that may hold scenes."""
     place = place_of(paths)
     dicom = dict.fromkeys(itertools.compress(paths, map_at(place, is_dicom, paths)))
     slides = [
@@ -49,19 +67,8 @@ def discover(inputs: Sequence[Path], known: Container[str] = ()) -> list[SlideFi
     lost_folders = [slide for slide in slides if _is_lost_folder(slide.files[0])]
     slides = [slide for slide in slides if slide not in lost_folders]
     named = [SlideFiles(each.name, each.files) for each in series] + lost_folders
-    slides += _told_apart(named, {slide.slide_id for slide in slides})
-    layered = {each.files for each in series if each.may_hold_scenes}
-    if tables:
-        slides += [SlideFiles(slide_id(path.name), (path,)) for path in missing]
-        slides = apply_lists(slides, lists)
-    found = map_at(place, lambda slide: list(_scenes(slide, known, layered)), slides)
-    scenes = list(itertools.chain.from_iterable(found))
-    if inputs and not scenes:
-        raise Refused(
-            f"{inputs[0]} holds DICOM files, but no whole-slide image of tissue. Check the path."
-        )
-    refuse_shared_ids((slide.slide_id, slide.files[0]) for slide in scenes)
-    return scenes
+    slides += _disambiguate(named, {slide.slide_id for slide in slides})
+    return slides, {each.files for each in series if each.may_hold_scenes}
 
 
 def _companions(path: Path) -> list[Path]:
@@ -115,7 +122,7 @@ def _offline_series(found: list[Series], known: Container[str]) -> list[Series]:
     return result
 
 
-def _told_apart(slides: list[SlideFiles], taken: set[str]) -> list[SlideFiles]:
+def _disambiguate(slides: list[SlideFiles], taken: set[str]) -> list[SlideFiles]:
     """Exports reuse names such as DICOM and IM0, so ids that collide get their folders' names."""
     folders = []
     for slide in slides:
@@ -139,11 +146,12 @@ def _scenes(
     """The largest scene has the file's id, and the others add `_scene2` and so on."""
     yield slide
     count = _count_scenes(slide.files, slide.files in layered)
-    number = 1
-    while number < count if count else f"{slide.slide_id}_scene{number + 1}" in known:
-        name = f"{slide.slide_id}_scene{number + 1}"
-        yield replace(slide, slide_id=name, scene=number, scene_of=slide.slide_id)
-        number += 1
+    for scene in itertools.count(1):
+        name = f"{slide.slide_id}_scene{scene + 1}"
+        exists = scene < count if count else name in known
+        if not exists:
+            return
+        yield replace(slide, slide_id=name, scene=scene, scene_of=slide.slide_id)
 
 
 def _count_scenes(files: tuple[Path, ...], is_layered_series: bool) -> int | None:

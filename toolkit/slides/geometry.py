@@ -34,7 +34,7 @@ def downsample_of(
     return ratio if fits else None
 
 
-def check_claim(size: Size, least: Size, most: Size) -> None:
+def check_tile_size(size: Size, least: Size, most: Size) -> None:
     """A stored tile fills its part of the image. It may be padded, up to the full tile size."""
     if not (least[0] <= size[0] <= most[0] and least[1] <= size[1] <= most[1]):
         raise ValueError(f"it claims {size[0]} × {size[1]} pixels")

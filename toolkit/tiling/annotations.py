@@ -34,7 +34,8 @@ def annotate(
     canvas, classes = np.zeros(size, np.int32), [background]
     for shape in sorted(shapes, key=lambda shape: -shape.polygon.area):
         name = "" if shape.role == "ignore" else names.get(shape.name, shape.name)
-        classes += [] if name in classes[1:] else [name]
+        if name not in classes[1:]:
+            classes.append(name)
         regions.fill(canvas, shape.rings, classes.index(name, 1), cell, np.zeros(2))
 
     labels: list[str | None] = []

@@ -28,7 +28,7 @@ def cut_to_shard(job: tuple[Plan, Path]) -> int:
         path,
         _cut(plan),
         slide_id=plan.request.slide_id,
-        extent=round(plan.extent * plan.level.downsample),
+        extent=plan.level0_extent,
         codec=plan.request.tiling.codec,
     )
 
@@ -54,8 +54,9 @@ def _read(slide: Slide, plan: Plan) -> Iterator[tuple[int, int, Array]]:
         try:
             row = slide.read(plan.level, box)
         except DamagedRegion:
-            for x in xs if len(xs) > 1 else []:
-                yield from read(Box(x, box.y, plan.extent, plan.extent), [x])
+            if len(xs) > 1:  # the damage may spare some of them
+                for x in xs:
+                    yield from read(Box(x, box.y, plan.extent, plan.extent), [x])
         else:
             yield from ((x, box.y, row[:, x - box.x :][:, : plan.extent]) for x in xs)
 

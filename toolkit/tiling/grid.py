@@ -44,7 +44,8 @@ def spread_sample(cells: Array, count: int, seed: int) -> Array:
 def reading_order(cells: Array, *, in_strips: bool) -> Array:
     """Row by row inside narrow bands, so that a small cache decodes each stored tile once."""
     columns, rows = cells.T
-    return cells[np.lexsort((columns, rows, columns * (not in_strips) // RUN))]
+    bands = np.zeros_like(columns) if in_strips else columns // RUN
+    return cells[np.lexsort((columns, rows, bands))]
 
 
 def runs(corners: Array, extent: int) -> Iterator[tuple[Box, list[int]]]:

@@ -14,10 +14,11 @@ from formats.slide_writer import SlideWriter
 from toolkit.batch.inputs import place_of, size_on_disk
 from toolkit.batch.job import UNREACHABLE, Job, file_signature
 from toolkit.batch.origins import SlideInput
-from toolkit.slides.discover import SlideFiles, discover
+from toolkit.slides.discover import discover
+from toolkit.slides.files import SlideFiles
 from toolkit.slides.options import Reading
 from toolkit.slides.scale import check_slide_mpp
-from toolkit.tiling.regions import find_regions
+from toolkit.tiling.region_files import find_regions
 from toolkit.tiling.request import Request
 
 log = logging.getLogger(__name__)
@@ -104,10 +105,8 @@ def _job(
             "Its scale was set by --mpp-table or a table of paths before, and it has changed "
             "since. List its scale in that table again."
         )
-    same_scale = made.get("mpp_source") != "option" or reading.slide_mpp in (
-        None,
-        made["slide_mpp"],
-    )
+    scaled_by_option = made.get("mpp_source") == "option"
+    same_scale = not scaled_by_option or reading.slide_mpp in (None, made["slide_mpp"])
     # Results with a one-word signature come from a tissue detector that missed pale slides.
     worth_retrying = earlier is not None and earlier.status == "empty" and len(before) == 1
     if plain == UNREACHABLE:
@@ -115,7 +114,7 @@ def _job(
     elif earlier and same_input and same_scale and not worth_retrying:
         signature = earlier.source
 
-    if reading.slide_mpp is None and same_file and made.get("mpp_source") == "option":
+    if reading.slide_mpp is None and same_file and scaled_by_option:
         reading = replace(reading, slide_mpp=float(made["slide_mpp"]))
     scale = None if isinstance(listed, str) else listed
     request = Request(slide, tiling, reading, scale, regions)

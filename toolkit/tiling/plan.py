@@ -11,12 +11,11 @@ from formats.dataset import OVERLAY
 from formats.errors import SlideError
 from formats.records import Details
 from formats.tensors import Array
-from toolkit.slides.scale import TOLERANCE
 from toolkit.slides.slide import Level, Slide
 from toolkit.tiling import grid, regions
 from toolkit.tiling.closeup import CloseUp
 from toolkit.tiling.overview import Overview
-from toolkit.tiling.request import Request, opened, slide_scale
+from toolkit.tiling.request import Request, cutting_level, opened, slide_scale
 from toolkit.tiling.tissue import Detection, find_tissue, is_fluorescence
 
 MAX_GRID = 20_000_000
@@ -35,6 +34,10 @@ class Plan:
     extent: int
     corners: Array
 
+    @property
+    def level0_extent(self) -> int:
+        return round(self.extent * self.level.downsample)
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -45,7 +48,7 @@ class Survey:
 
 
 def survey(request: Request, view: Overview) -> Survey:
-    slide, tiling, (mpp, mpp_source) = opened(request), request.tiling, slide_scale(request)
+    slide, (mpp, mpp_source) = opened(request), slide_scale(request)
     if is_fluorescence(view.pixels):
         raise SlideError(
             f"{request.path} is not a brightfield slide: its background is dark, as in a "
@@ -54,7 +57,32 @@ def survey(request: Request, view: Overview) -> Survey:
     origin, downsample = (slide.bounds.x, slide.bounds.y), view.level.downsample
     mask, ignored, details = _tissue(request, slide, view, mpp)
 
-    level = slide.level_for(tiling.mpp * TOLERANCE / mpp)
+    plan = _choose_tiles(request, view, mask, ignored)
+    details |= {
+        "reader": slide.reader,
+        "slide_mpp": mpp,
+        "mpp_source": mpp_source,
+        "width": slide.width,
+        "height": slide.height,
+        "bounds_x": slide.bounds.x,
+        "bounds_y": slide.bounds.y,
+        "bounds_width": slide.bounds.width,
+        "bounds_height": slide.bounds.height,
+        "extent": plan.level0_extent,
+        "tissue_mm2": round(int(np.count_nonzero(mask)) * (mpp * downsample / 1000) ** 2, 3),
+        "has_icc_profile": int(slide.icc_profile is not None),
+    }
+    pictures = {
+        OVERLAY: overlay(view.pixels, mask),
+        "tissue.geojson": regions.outline(mask, downsample, view.origin - origin, origin),
+    }
+    return Survey(plan, details, pictures, _concern(plan, details))
+
+
+def _choose_tiles(request: Request, view: Overview, mask: Array, ignored: Array) -> Plan:
+    """The grid's tiles that have enough of `mask`, in the order in which they are read."""
+    slide, tiling, (mpp, _) = opened(request), request.tiling, slide_scale(request)
+    level = cutting_level(request)
     per_tile_pixel = tiling.mpp / mpp / level.downsample
     extent = max(round(tiling.size * per_tile_pixel), 1)
     stride = max(round((tiling.size - tiling.overlap) * per_tile_pixel), 1)
@@ -66,7 +94,7 @@ def survey(request: Request, view: Overview) -> Survey:
             f"{request.path} has room for {len(xs) * len(ys):,} tiles, past the limit of "
             f"{MAX_GRID:,}. Check its scale, or lower --overlap."
         )
-    zoom = level.downsample / downsample
+    zoom = level.downsample / view.level.downsample
     tiles = xs * zoom - view.box.x, ys * zoom - view.box.y, extent * zoom
     # The overview's last row and column may be missing, which costs a tile a little of its share.
     kept = grid.coverage(mask, *tiles) >= tiling.min_tissue * 0.999
@@ -75,27 +103,7 @@ def survey(request: Request, view: Overview) -> Survey:
     cells = np.argwhere(kept)[:, ::-1]
     cells = grid.spread_sample(cells, tiling.max_tiles or len(cells), tiling.seed)
     columns, rows = grid.reading_order(cells, in_strips=slide.in_strips).T
-
-    details |= {
-        "reader": slide.reader,
-        "slide_mpp": mpp,
-        "mpp_source": mpp_source,
-        "width": slide.width,
-        "height": slide.height,
-        "bounds_x": slide.bounds.x,
-        "bounds_y": slide.bounds.y,
-        "bounds_width": slide.bounds.width,
-        "bounds_height": slide.bounds.height,
-        "extent": round(extent * level.downsample),
-        "tissue_mm2": round(int(np.count_nonzero(mask)) * (mpp * downsample / 1000) ** 2, 3),
-        "has_icc_profile": int(slide.icc_profile is not None),
-    }
-    pictures = {
-        OVERLAY: overlay(view.pixels, mask),
-        "tissue.geojson": regions.outline(mask, downsample, view.origin - origin, origin),
-    }
-    plan = Plan(request, level, extent, np.c_[xs[columns], ys[rows]])
-    return Survey(plan, details, pictures, _concern(plan, details))
+    return Plan(request, level, extent, np.c_[xs[columns], ys[rows]])
 
 
 def _concern(plan: Plan, details: Details) -> str:

@@ -12,7 +12,6 @@ from formats.tensors import Array
 from formats.version import tag
 from toolkit.slides.slide import Slide
 from toolkit.tiling.overview import Overview
-from toolkit.tiling.region_files import find_regions as find_regions
 from toolkit.tiling.region_files import is_xml
 
 _SUBPIXEL_BITS = 4

@@ -9,7 +9,7 @@ from formats.paths import in_bucket
 from formats.recipe import Tiling
 from formats.tensors import Array
 from toolkit.slides.agreement import check_levels_agree
-from toolkit.slides.discover import SlideFiles
+from toolkit.slides.files import SlideFiles
 from toolkit.slides.options import Reading
 from toolkit.slides.readers.choose import open_slide
 from toolkit.slides.readers.staging import NeedsLocalCopy
@@ -75,6 +75,11 @@ def slide_scale(request: Request) -> tuple[float, str]:
     return mpp, source
 
 
+def cutting_level(request: Request) -> Level:
+    mpp, _ = slide_scale(request)
+    return opened(request).level_for(request.tiling.mpp * TOLERANCE / mpp)
+
+
 def lay_out_overview(request: Request) -> tuple[Level, Box, list[list[Box]]]:
     return overview.layout(opened(request), slide_scale(request)[0])
 
@@ -86,6 +91,4 @@ def read_windows(request: Request, level: Level, windows: list[Box]) -> list[Arr
 
 def check_overview(request: Request, view: overview.Overview) -> None:
     """Fail the slide if the level that tiles are cut from contradicts its overview."""
-    slide = opened(request)
-    cut = slide.level_for(request.tiling.mpp * TOLERANCE / slide_scale(request)[0])
-    check_levels_agree(slide, cut, view.level, view.box, view.pixels)
+    check_levels_agree(opened(request), cutting_level(request), view.level, view.box, view.pixels)

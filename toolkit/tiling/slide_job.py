@@ -8,12 +8,19 @@ from functools import partial
 import numpy as np
 
 from formats.errors import SlideError
+from formats.paths import in_bucket
 from toolkit.batch.isolation import Workers
 from toolkit.batch.job import Outcome, SlideWork
+from toolkit.slides.readers.staging import staged
 from toolkit.tiling.overview import Overview, paste
 from toolkit.tiling.plan import Plan, survey
-from toolkit.tiling.reach import within_reach
-from toolkit.tiling.request import Request, check_overview, lay_out_overview, read_windows
+from toolkit.tiling.request import (
+    Request,
+    check_overview,
+    lay_out_overview,
+    read_windows,
+    reads_by_ranges,
+)
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +33,7 @@ class SlideJob:
     """Plans a slide, writes its overlay and outline, and splits its tiles into parts."""
 
     def __init__(self, request: Request, task: SlideWork, workers: Workers) -> None:
-        request = within_reach(request, task, workers)
+        request = _staged_if_needed(request, task, workers)
         level, box, groups = workers.call(lay_out_overview, request)
         canvas = np.empty((box.height, box.width, 4), np.uint8)
         results = workers.map(partial(read_windows, request, level), groups, ahead=workers.count)
@@ -54,7 +61,8 @@ class SlideJob:
 
     def outcome(self, n_tiles: int) -> Outcome:
         dropped = self.planned - n_tiles
-        if dropped > (max(ALWAYS_DROPPABLE, MAX_DROPPED_SHARE * self.planned) if n_tiles else 0):
+        allowed = max(ALWAYS_DROPPABLE, MAX_DROPPED_SHARE * self.planned) if n_tiles else 0
+        if dropped > allowed:
             raise SlideError(
                 f"{self._request.path} is damaged: {dropped} of its {self.planned} tiles cannot "
                 "be decoded. Copy it again, or rescan the slide."
@@ -66,3 +74,11 @@ class SlideJob:
         if self._request.slide.scene_of:
             details["scene_of"] = self._request.slide.scene_of
         return Outcome(n_tiles, f"{message} {self._concern}".strip(), details)
+
+
+def _staged_if_needed(request: Request, task: SlideWork, workers: Workers) -> Request:
+    """A slide in a bucket is read by ranges if it can be, and else from a temporary copy."""
+    if not in_bucket(request.path) or workers.call(reads_by_ranges, request):
+        return request
+    copies = task.cleanup.enter_context(staged(request.slide.files))
+    return replace(request, slide=replace(request.slide, files=copies))

@@ -16,7 +16,7 @@ from toolkit.paths import StrPath, as_path
 from toolkit.prototypes import step
 from toolkit.workflows.keywords import takes_options, with_options
 from toolkit.workflows.options import BatchOptions
-from toolkit.workflows.recipes import Agreed, read_recipe
+from toolkit.workflows.recipes import SharedRecipe, read_recipe
 from toolkit.workflows.sealed import opens_packs
 
 
@@ -40,8 +40,8 @@ def cluster(
     model's or dataset's, and the features must have been made as it says.
     """
     batch, dataset = with_options(BatchOptions(), options), Dataset(as_path(features))
-    agreed = None if recipe is None else read_recipe(recipe)
-    common = with_options(_clustering_of(agreed) if agreed else Clustering(), options)
+    shared = None if recipe is None else read_recipe(recipe)
+    common = with_options(_clustering_of(shared) if shared else Clustering(), options)
     given = common.k if k is None else k
     sizes = sorted({int(size) for size in (given if isinstance(given, Iterable) else [given])})
     if not sizes:
@@ -50,36 +50,36 @@ def cluster(
     folders = [folder] if len(sizes) == 1 else [folder / f"k{size}" for size in sizes]
     outputs = {f: replace(common, k=size) for f, size in zip(folders, sizes, strict=True)}
     picker = None if guide is None else read_model(as_path(guide)).as_guide()
-    if agreed:
-        picker = picker or _guide_of(agreed)
-        upstream = replace(agreed.recipe, clustering=None)
-        sides = {str(agreed.path): upstream, str(dataset.path): dataset.require("features").recipe}
+    if shared:
+        picker = picker or _guide_of(shared)
+        upstream = replace(shared.recipe, clustering=None)
+        sides = {str(shared.path): upstream, str(dataset.path): dataset.require("features").recipe}
         join(sides, assume_compatible=assume_compatible)
         for each in outputs.values():
             guided = replace(each, guide=picker.hash if picker else None)
-            agreed.require(Recipe(clustering=guided), "this call")
+            shared.require(Recipe(clustering=guided), "this call")
     summary = cluster_dataset(dataset, outputs, picker, assume_compatible, **batch.for_runner)
-    return batch.judge(summary)
+    return batch.with_max_failed(summary)
 
 
-def _clustering_of(agreed: Agreed) -> Clustering:
+def _clustering_of(shared: SharedRecipe) -> Clustering:
     """`pack` applies the floor on a prototype's tiles, and the guide is added by its file."""
-    if not agreed.recipe.clustering:
+    if not shared.recipe.clustering:
         raise Refused(
-            f"{agreed.path} says nothing of bags. Take the recipe from bags, or give --k."
+            f"{shared.path} says nothing of bags. Take the recipe from bags, or give --k."
         )
-    return replace(agreed.recipe.clustering, min_tiles=1, guide=None)
+    return replace(shared.recipe.clustering, min_tiles=1, guide=None)
 
 
-def _guide_of(agreed: Agreed) -> ModelFile | None:
-    if not agreed.recipe.clustering or not agreed.recipe.clustering.guide:
+def _guide_of(shared: SharedRecipe) -> ModelFile | None:
+    if not shared.recipe.clustering or not shared.recipe.clustering.guide:
         return None
-    if agreed.guide is None:
+    if shared.guide is None:
         raise Refused(
-            f"In {agreed.path}, a model picks tiles for each bag. Ask for that packed model, and "
+            f"In {shared.path}, a model picks tiles for each bag. Ask for that packed model, and "
             "give it with --guide."
         )
-    return agreed.guide
+    return shared.guide
 
 
 def cluster_dataset(

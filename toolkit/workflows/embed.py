@@ -23,7 +23,7 @@ from toolkit.workflows.options import (
     refuse_input_as_output,
     tiling_from,
 )
-from toolkit.workflows.recipes import Agreed, read_recipe
+from toolkit.workflows.recipes import SharedRecipe, read_recipe
 from toolkit.workflows.sealed import opens_packs
 
 if TYPE_CHECKING:
@@ -62,14 +62,14 @@ def embed(
             require_exists(path)
     asked, expected = tiling_from(tiling, magnification, options), None
     if recipe is not None:
-        agreed = read_recipe(recipe)
-        expected = _embedding_of(agreed)
+        shared = read_recipe(recipe)
+        expected = _embedding_of(shared)
         if paths and is_dataset(paths[0]):
             tiles = Dataset(paths[0]).require("tiles")
-            agreed.require(tiles.recipe, tiles.path)
+            shared.require(tiles.recipe, tiles.path)
         else:
-            asked = tiling_from(tiling or agreed.recipe.tiling, magnification, options)
-            agreed.require(Recipe(tiling=asked), "this call")
+            asked = tiling_from(tiling or shared.recipe.tiling, magnification, options)
+            shared.require(Recipe(tiling=asked), "this call")
     if encoder is None:
         encoder = expected.encoder if expected else DEFAULT_ENCODER
     summary = step.embed(
@@ -83,18 +83,18 @@ def embed(
         reading=reading_from(reading, options),
         **batch.for_runner,
     )
-    return batch.judge(summary)
+    return batch.with_max_failed(summary)
 
 
-def _embedding_of(agreed: Agreed) -> Embedding:
-    if agreed.recipe.imported:
+def _embedding_of(shared: SharedRecipe) -> Embedding:
+    if shared.recipe.imported:
         raise Refused(
-            f"The features behind {agreed.path} were imported, so `embed` cannot repeat them. "
+            f"The features behind {shared.path} were imported, so `embed` cannot repeat them. "
             "Extract yours with the same tool and settings, and `toolkit import` them."
         )
-    if not agreed.recipe.embedding or not agreed.recipe.tiling:
-        raise Refused(f"{agreed.path} names no encoder. Take the recipe from features or bags.")
-    return agreed.recipe.embedding
+    if not shared.recipe.embedding or not shared.recipe.tiling:
+        raise Refused(f"{shared.path} names no encoder. Take the recipe from features or bags.")
+    return shared.recipe.embedding
 
 
 @opens_packs
@@ -127,7 +127,8 @@ def resolve_encoder(given: "StrPath | nn.Module | Encoder") -> "str | Encoder":
     name = str(given)
     if isinstance(given, Path) and given.is_dir() and given.name == name:
         name = f"./{name}"  # a folder, even if an encoder has its name
-    for run, backbone in ((name, ""), name.partition("@")[::2]):
+    before_at, _, after_at = name.partition("@")
+    for run, backbone in ((name, ""), (before_at, after_at)):  # a run's own path may have an @
         if is_run(as_path(run)):
             from toolkit.models.movl.adapted import load_adapted
 

@@ -24,7 +24,7 @@ from toolkit.cohort.labelling import label_slides
 from toolkit.cohort.opening import open_collection
 from toolkit.models.movl.settings import MOVL
 from toolkit.packs import disclosure
-from toolkit.packs.withdrawals import Today, withdrawn
+from toolkit.packs.withdrawals import CurrentData, withdrawn
 from toolkit.paths import Paths, StrPath, as_path, as_paths
 from toolkit.tables.options import LabelOptions, TableSource
 from toolkit.tables.rows import is_measured
@@ -104,7 +104,7 @@ def verify(
 
 def _slides_today(
     model: ModelFile, data: list[Path], labels: TableSource | None, options: LabelOptions
-) -> Today:
+) -> CurrentData:
     collection = open_collection(data, assume_compatible=True, streamed=True)
     cohort, entries = label_slides(
         [(collection, labels)], options, unlabelled="keep_without_table", drop_twins=False
@@ -119,7 +119,7 @@ def _slides_today(
     alike = not differences(
         {"then": _basis(model.metadata.recipe), "now": _basis(collection.recipe)}
     )
-    return Today(listed(map(str, data)), ids, fingerprints if alike else None)
+    return CurrentData(listed(map(str, data)), ids, fingerprints if alike else None)
 
 
 def _basis(recipe: Recipe) -> dict[str, object]:
@@ -128,7 +128,7 @@ def _basis(recipe: Recipe) -> dict[str, object]:
     return replace(recipe, clustering=None).fingerprint() | {"normalize": normalize}
 
 
-def _tiles_today(data: list[Path], labels: TableSource | None) -> Today:
+def _tiles_today(data: list[Path], labels: TableSource | None) -> CurrentData:
     from toolkit.models.movl.seen import overview_fingerprint
 
     if labels is not None:
@@ -139,7 +139,7 @@ def _tiles_today(data: list[Path], labels: TableSource | None) -> Today:
     ]
     found = list(filter(None, map(overview_fingerprint, folders)))
     ids = {name for dataset in datasets for name in dataset.records}
-    return Today(listed(map(str, data)), ids, lambda: found)
+    return CurrentData(listed(map(str, data)), ids, lambda: found)
 
 
 def _packs(packs: Iterable[Provenance | None]) -> dict[str, dict[str, object]]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from toolkit.batch.summary import Summary
-from toolkit.interop import exporting, importing
+from toolkit.interop import exporting
 from toolkit.interop.writers import Tool
 from toolkit.paths import Paths, StrPath, as_path, as_paths
 from toolkit.workflows.keywords import takes_options, with_options
@@ -26,14 +26,20 @@ def import_features(
     `mpp` and `size` state how the tiles were cut, where the files do not. `slide_mpp`, the slides'
     own scale, turns STAMP's microns into level-0 pixels.
     """
+    from toolkit.interop import importing  # `export` has no use for the runner, or for polars
+
     batch, paths = with_options(BatchOptions(), options), as_paths(inputs)
     refuse_input_as_output(paths, as_path(out))
-    stated: dict[str, Any] = {"mpp": mpp, "size": size, "slide_mpp": slide_mpp}
-    return batch.judge(
-        importing.import_features(
-            paths, as_path(out), encoder=encoder, workers=batch.workers, **stated
-        )
+    summary = importing.import_features(
+        paths,
+        as_path(out),
+        encoder=encoder,
+        mpp=mpp,
+        size=size,
+        slide_mpp=slide_mpp,
+        workers=batch.workers,
     )
+    return batch.with_max_failed(summary)
 
 
 def export(features: StrPath, out: StrPath, *, to: Tool) -> list[str]:

@@ -3,16 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 from formats.errors import Refused
 from formats.recipe import Tiling
 from toolkit.batch.sharding import Shard
+from toolkit.batch.summary import Summary
 from toolkit.slides.options import ReaderName, Reading
 from toolkit.workflows.keywords import among, with_options
-
-if TYPE_CHECKING:
-    from toolkit.batch.summary import Summary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +35,7 @@ class BatchOptions:
     def for_runner(self) -> dict[str, Any]:
         return {"shard": Shard.parse(self.shard), "workers": self.workers}
 
-    def judge(self, summary: "Summary") -> "Summary":
+    def with_max_failed(self, summary: Summary) -> Summary:
         return replace(summary, max_failed=self.max_failed)
 
 

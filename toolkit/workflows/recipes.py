@@ -23,7 +23,7 @@ _MOST_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Agreed:
+class SharedRecipe:
     """A recipe, where it was read, and its guide if that came with it."""
 
     path: Path
@@ -56,7 +56,7 @@ def write_recipe(path: StrPath, out: StrPath) -> Mapping[str, Any]:
     return settings
 
 
-def read_recipe(given: StrPath) -> Agreed:
+def read_recipe(given: StrPath) -> SharedRecipe:
     """From a recipe file, a run, a packed model, a pack or a dataset."""
     require_exists(path := as_path(given))
     if is_run(path):
@@ -66,16 +66,16 @@ def read_recipe(given: StrPath) -> Agreed:
                 f"{path} is a MoVL run, which is an encoder. Give it to --encoder, and take the "
                 "recipe from the features that it made."
             )
-        return Agreed(path, model.metadata.recipe, model.as_guide())
+        return SharedRecipe(path, model.metadata.recipe, model.as_guide())
     if is_pack(path):
-        return Agreed(path, Pack(path, streamed=True).require_whole().recipe)
+        return SharedRecipe(path, Pack(path, streamed=True).require_whole().recipe)
     if is_dataset(path):
         guide = ModelFile.read(path / GUIDE) if (path / GUIDE).is_file() else None
-        return Agreed(path, Dataset(path).recipe, guide)
+        return SharedRecipe(path, Dataset(path).recipe, guide)
     if path.is_file() and path.stat().st_size < _MOST_BYTES:
         document = path.read_bytes()
         if _MARK.encode() in document:
-            return Agreed(path, parse_json(document, RecipeFile, "recipe", path).recipe)
+            return SharedRecipe(path, parse_json(document, RecipeFile, "recipe", path).recipe)
     raise Refused(
         f"{path} holds no recipe. Give a file from `toolkit recipe`, a run, a packed model, a "
         "pack or a dataset."

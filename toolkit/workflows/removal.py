@@ -12,7 +12,7 @@ from formats.records import Record
 from formats.removal import remove_slides
 from formats.run import is_run
 from toolkit.cohort.withdrawal import slide_meant, slides_of_patients
-from toolkit.packs.returning import contents_of, patient_names
+from toolkit.packs.removal_matching import contents_of, patient_names
 from toolkit.paths import Paths, as_paths
 from toolkit.tables.labels import LabelTable
 from toolkit.tables.options import LabelOptions, TableSource
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _Selection:
     """What a call means in one dataset. `slides` may name some that it has yet to get."""
 
     dataset: Dataset
@@ -78,24 +78,23 @@ def remove(
     elif patients:
         table = LabelTable.read(labels, label_options, needs_labels=False)
 
-    choices = []
-    for dataset in _open(datasets):
-        expected = {name for roster in dataset.rosters().values() for name in roster.slide_ids}
-        records = {n: Record(slide_id=n) for n in expected if n not in dataset.removed}
-        records |= dataset.stored
-        by_slide = {name: [slide_meant(name, list(records))] for name in slides}
-        pattern = label_options.patient_pattern
-        found = slides_of_patients(patients, records, table, pattern) if patients else ({}, [])
-        choices.append(_Choice(dataset, records, by_slide, *found))
-    _refuse_unknown(choices, slides, patients)
+    selections = [
+        _select(dataset, slides, patients, table, label_options) for dataset in _open(datasets)
+    ]
+    _refuse_unknown(selections, slides, patients)
 
-    for choice in choices:
+    for selection in selections:
         remove_slides(
-            choice.dataset.path, choice.slides, patients=choice.patients, contents=choice.contents
+            selection.dataset.path,
+            selection.slides,
+            patients=selection.patients,
+            contents=selection.contents,
         )
-    for note in dict.fromkeys(note for choice in choices for note in _what_is_left(choice)):
+    for note in dict.fromkeys(
+        note for selection in selections for note in _what_is_left(selection)
+    ):
         log.warning(f"remove: {note}")
-    return {str(choice.dataset.path): choice.held for choice in choices}
+    return {str(selection.dataset.path): selection.held for selection in selections}
 
 
 def _open(datasets: Paths) -> list[Dataset]:
@@ -116,59 +115,82 @@ def _open(datasets: Paths) -> list[Dataset]:
     return list(map(Dataset, paths))
 
 
+def _select(
+    dataset: Dataset,
+    slides: Sequence[str],
+    patients: Sequence[str],
+    table: LabelTable | None,
+    options: LabelOptions,
+) -> _Selection:
+    expected = {name for roster in dataset.rosters().values() for name in roster.slide_ids}
+    records = {name: Record(slide_id=name) for name in expected if name not in dataset.removed}
+    records |= dataset.stored
+    by_slide = {name: [slide_meant(name, list(records))] for name in slides}
+    if not patients:
+        return _Selection(dataset, records, by_slide, by_patient={}, without_patient=[])
+    by_patient, unknown = slides_of_patients(patients, records, table, options.patient_pattern)
+    return _Selection(dataset, records, by_slide, by_patient, unknown)
+
+
 def _refuse_unknown(
-    choices: Sequence[_Choice], slides: Sequence[str], patients: Sequence[str]
+    selections: Sequence[_Selection], slides: Sequence[str], patients: Sequence[str]
 ) -> None:
-    where = " or ".join(str(choice.dataset.path) for choice in choices)
+    where = " or ".join(str(selection.dataset.path) for selection in selections)
     for name in slides:
-        if not any(choice.knows(choice.by_slide[name]) for choice in choices):
+        if not any(selection.knows(selection.by_slide[name]) for selection in selections):
             raise Refused(
                 f"There is no slide {name} in {where}, so nothing was removed. Give its id as the "
-                f"manifest does, such as {listed(choices[0].records, 2) or 'none'}."
+                f"manifest does, such as {listed(selections[0].records, 2) or 'none'}."
             )
     for name in patients:
         missed = [
-            choice
-            for choice in choices
-            if not choice.knows(choice.by_patient[name])
-            and not choice.dataset.removed.has_patient(name)
+            selection
+            for selection in selections
+            if not selection.knows(selection.by_patient[name])
+            and not selection.dataset.removed.has_patient(name)
         ]
-        for choice in missed:
-            if len(choice.without_patient) == len(choice.records) > 0:
+        for selection in missed:
+            if len(selection.without_patient) == len(selection.records) > 0:
                 raise Refused(
-                    f"{choice.dataset.path} does not say whose its slides are, so nothing was "
+                    f"{selection.dataset.path} does not say whose its slides are, so nothing was "
                     "removed. Name a table with --labels, or give --patient-pattern."
                 )
-        if len(missed) == len(choices):
+        if len(missed) == len(selections):
             raise Refused(
                 f"No slide in {where} is of the patient {name}, so nothing was removed. Check the "
                 "id. A merged dataset knows a pack's patients by their pseudonyms."
             )
 
 
-def _what_is_left(choice: _Choice) -> Iterator[str]:
+def _what_is_left(selection: _Selection) -> Iterator[str]:
     """Where else the slides are, as far as this dataset knows."""
-    earlier = Dataset(choice.dataset.path).inputs
+    earlier = Dataset(selection.dataset.path).inputs
     for source in earlier:
         earlier += source.inputs
-        if kept := choice.slides & source.stored.keys():
+        if kept := selection.slides & source.stored.keys():
             command = remove_command([source.path], kept)
             yield f"{source.path} still has {len(kept)} of these slides. Run {command}."
-    origins = (choice.records[name].origin for name in choice.held)
+    if copies := _possible_copies(selection):
+        command = remove_command([selection.dataset.path], copies)
+        yield f"{listed(copies)} may be the same slides under other ids. If so, run {command}."
+    if unsure := sorted(set(selection.without_patient) - selection.slides):
+        yield (
+            f"{len(unsure)} slides in {selection.dataset.path} have no known patient, and stay: "
+            f"{listed(unsure)}. Check that none is this patient's."
+        )
+
+
+def _possible_copies(selection: _Selection) -> list[str]:
+    """Slides that stay, have a removed one's content, and are no other scene of its file."""
+    origins = (selection.records[name].origin for name in selection.held)
     contents = {origin.content for origin in origins if origin}
-    others = (choice.records[name] for name in sorted(choice.records.keys() - choice.slides))
-    files = {choice.records[name].details.get("scene_of") for name in choice.held}
-    copies = [
+    others = (
+        selection.records[name] for name in sorted(selection.records.keys() - selection.slides)
+    )
+    files = {selection.records[name].details.get("scene_of") for name in selection.held}
+    return [
         r.slide_id
         for r in others
         if r.origin and r.origin.content in contents
         if not files & {r.slide_id, r.details.get("scene_of", r.slide_id)}
     ]
-    if copies:
-        command = remove_command([choice.dataset.path], copies)
-        yield f"{listed(copies)} may be the same slides under other ids. If so, run {command}."
-    if unsure := sorted(set(choice.without_patient) - choice.slides):
-        yield (
-            f"{len(unsure)} slides in {choice.dataset.path} have no known patient, and stay: "
-            f"{listed(unsure)}. Check that none is this patient's."
-        )

@@ -77,7 +77,9 @@ def replay(model: ModelFile, new: NewData) -> Collection:
     """
     recipe = model.metadata.recipe
     slides = [path for path in new.inputs if not is_dataset(path) and not is_pack(path)]
-    sources = [[path] for path in new.inputs if path not in slides] + ([slides] if slides else [])
+    sources = [[path] for path in new.inputs if path not in slides]
+    if slides:
+        sources.append(slides)
     parts = {"the run": Collection("bags" if recipe.clustering else "features", recipe, [])}
     for number, source in enumerate(sources):
         made = _prepare(model, source, new, new.scratch / str(number), are_slides=source is slides)
@@ -105,7 +107,9 @@ def _prepare(
 ) -> Path | Dataset:
     recipe, path = model.metadata.recipe, source[0]
     dataset = Dataset(path) if is_dataset(path) else None
-    kind = "slides" if are_slides else dataset.kind if dataset else "bags"
+    kind: str = dataset.kind if dataset else "bags"  # a pack
+    if are_slides:
+        kind = "slides"
 
     def check(wanted: Recipe, found: Recipe) -> None:
         join({"the run": wanted, str(path): found}, assume_compatible=new.assume_compatible)

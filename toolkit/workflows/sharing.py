@@ -8,9 +8,10 @@ import polars as pl
 from formats.errors import Refused
 from formats.run import is_run, read_model
 from toolkit.batch.summary import Summary
-from toolkit.packs import identifying, merging
+from toolkit.packs import identifying
+from toolkit.packs.model_packing import pack_model
 from toolkit.packs.options import PackOptions
-from toolkit.packs.packing import pack_bags, pack_model
+from toolkit.packs.packing import pack_bags
 from toolkit.packs.pseudonyms import KEY_FILE
 from toolkit.paths import Paths, StrPath, as_path, as_paths
 from toolkit.tables.options import LabelOptions, Renames, TableSource
@@ -70,6 +71,8 @@ def merge(
 
     A site's newer pack replaces its older one in `out`. Other earlier inputs stay, unless `prune`.
     """
+    from toolkit.packs import merging  # `pack` has no use for the runner
+
     paths, options = as_paths(inputs), LabelOptions(label_map=label_map or {})
     refuse_input_as_output(paths, as_path(out))
     return merging.merge(

@@ -31,4 +31,4 @@ def tile(
     refuse_input_as_output(inputs, as_path(out))
     tiling, reading = tiling_from(tiling, magnification, options), reading_from(reading, options)
     summary = step.tile(inputs, as_path(out), tiling=tiling, reading=reading, **batch.for_runner)
-    return batch.judge(summary)
+    return batch.with_max_failed(summary)

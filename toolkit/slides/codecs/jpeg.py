@@ -6,7 +6,7 @@ import simplejpeg
 
 from formats.tensors import Array
 from toolkit.slides.codecs.colour import looks_like_ycbcr
-from toolkit.slides.geometry import Size, check_claim
+from toolkit.slides.geometry import Size, check_tile_size
 
 _START = b"\xff\xd8"
 _JFIF, _ADOBE, _SCAN = 0xE0, 0xEE, 0xDA
@@ -24,19 +24,18 @@ class JpegDecoder:
         self._tables = _without_colour_markers(tables)[2:-2]
         claim = _claims_ycbcr(samples[0]) if samples else None
         ycbcr = tagged_ycbcr if claim is None else claim
-        if any(_is_subsampled(sample) for sample in samples[:1]):
+        if samples and _is_subsampled(samples[0]):
             ycbcr = True  # nobody stores green and blue at a lower resolution than red
-        elif (components := self._components(samples)) and (
-            seen := looks_like_ycbcr(components)
-        ) is not None:
-            ycbcr = seen
+        elif components := self._components(samples):
+            seen = looks_like_ycbcr(components)
+            ycbcr = ycbcr if seen is None else seen
         self._overrule = claim is not None and claim != ycbcr
         self._head = _START + _ADOBE_MARKER + bytes([ycbcr]) + self._tables
 
     def decode(self, data: bytes, shrink: int, least: Size, most: Size) -> Array:
         stream = self._head + (_without_colour_markers(data) if self._overrule else data)[2:]
         height, width, _, _ = simplejpeg.decode_jpeg_header(stream)
-        check_claim((width, height), least, most)
+        check_tile_size((width, height), least, most)
         # Strict: what libjpeg only warns of, and then paints over, is an error.
         pixels: Array = simplejpeg.decode_jpeg(
             stream, min_height=-(-height // shrink), min_width=-(-width // shrink), strict=True
@@ -61,7 +60,7 @@ def decode_grey(data: bytes, tables: bytes, least: Size, most: Size) -> Array:
     """One colour plane, as rows × columns × 1."""
     stream = _START + tables[2:-2] + data[2:]
     height, width, _, _ = simplejpeg.decode_jpeg_header(stream)
-    check_claim((width, height), least, most)
+    check_tile_size((width, height), least, most)
     pixels: Array = simplejpeg.decode_jpeg(stream, colorspace="gray", strict=True)
     return pixels
 

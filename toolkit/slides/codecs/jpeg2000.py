@@ -10,7 +10,7 @@ import numpy as np
 
 from formats.tensors import Array
 from toolkit.slides.codecs.colour import looks_like_ycbcr, ycbcr_to_rgb
-from toolkit.slides.geometry import Size, check_claim
+from toolkit.slides.geometry import Size, check_tile_size
 
 _START = b"\xff\x4f\xff\x51"
 _SIZE, _CODING, _TILE_PART, _DATA = 0x51, 0x52, 0x90, 0x93
@@ -40,7 +40,7 @@ class Jpeg2000Decoder:
 
     def decode(self, data: bytes, shrink: int, least: Size, most: Size) -> Array:
         header = _Header.parse(data)
-        check_claim(header.size, least, most)
+        check_tile_size(header.size, least, most)
         pixels = header.decode(shrink)
         return ycbcr_to_rgb(pixels) if self._ycbcr else pixels
 

@@ -8,7 +8,7 @@ from toolkit.batch.inputs import PICTURE_SUFFIXES, check_input, first_bytes
 from toolkit.slides.dicom_series import find_series, is_dicom
 from toolkit.slides.options import ReaderName
 from toolkit.slides.readers.staging import require_local
-from toolkit.slides.readers.unreadable import check_readable
+from toolkit.slides.readers.unreadable import reject_unsupported_format
 from toolkit.slides.slide import Slide, Unsupported
 
 _PLAIN_TIFF = (None, "aperio", "generic-tiff")
@@ -21,7 +21,7 @@ def open_slide(
 
     `files` are those of a DICOM series. Without them, they are looked for beside `path`.
     """
-    check_readable(path)
+    reject_unsupported_format(path)
     check_input(path)
     if path.suffix.lower() in PICTURE_SUFFIXES:
         from toolkit.slides.readers.picture import PictureSlide

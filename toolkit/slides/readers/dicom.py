@@ -18,7 +18,7 @@ from toolkit.slides.readers.segments import SegmentedSlide
 from toolkit.slides.scale import COARSEST_SCAN_MPP
 from toolkit.slides.slide import Box, DamagedRegion
 
-Level = list[DicomImage]  # one file, or a concatenation
+LevelFiles = list[DicomImage]  # one file, or a concatenation
 
 _EDGE_SAMPLES = 8
 _SAME_ORIGIN_MM = 0.2  # levels may give the corner or the centre of their first pixel
@@ -59,12 +59,11 @@ def _without_padding(level: DicomFrames) -> Box:
     right = _blank_columns(level, grid[:, -1], axes=(0, 1, 2))
     bottom = _blank_columns(level, grid[-1], axes=(1, 0, 2))
     width, height = level.size
-    return Box(
-        0,
-        0,
-        width - right * (width % level.width == 0),
-        height - bottom * (height % level.height == 0),
-    )
+    if width % level.width == 0:
+        width -= right
+    if height % level.height == 0:
+        height -= bottom
+    return Box(0, 0, width, height)
 
 
 def _blank_columns(level: DicomFrames, edge: Array, axes: tuple[int, int, int]) -> int:
@@ -79,7 +78,7 @@ def _blank_columns(level: DicomFrames, edge: Array, axes: tuple[int, int, int]) 
     return min(counts, default=0)
 
 
-def dicom_scenes(files: Sequence[Path]) -> list[list[Level]]:
+def dicom_scenes(files: Sequence[Path]) -> list[list[LevelFiles]]:
     """Each scanned region's levels, finest first. The largest region comes first."""
     images = map_at(files[0], DicomImage, files)
     levels = _levels(image for image in images if image.is_level)
@@ -97,7 +96,7 @@ def dicom_scenes(files: Sequence[Path]) -> list[list[Level]]:
     scans = [level[0] for level in levels if _is_scan(level[0])]
     if not (_repeats_a_scale(levels) or any(_differ_in_extent(full, scan) for scan in scans)):
         return [levels]
-    scenes: list[list[Level]] = []
+    scenes: list[list[LevelFiles]] = []
     for level in levels:
         near = [scene for scene in scenes if _same_region(scene[0][0], level[0])]
         if same := [scene for scene in near if not _differ_in_extent(scene[0][0], level[0])]:
@@ -125,7 +124,7 @@ def _differ_in_extent(full: DicomImage, image: DicomImage) -> bool:
     return not np.allclose(microns[1], microns[0], rtol=0.1)
 
 
-def _levels(images: Iterable[DicomImage]) -> list[Level]:
+def _levels(images: Iterable[DicomImage]) -> list[LevelFiles]:
     parts: dict[object, dict[int, DicomImage]] = defaultdict(dict)
     for image in images:  # a file that was copied twice counts once
         header = image.header
@@ -148,7 +147,7 @@ def _finest_first(image: DicomImage) -> tuple[bool, int, float]:
     return mpp > COARSEST_SCAN_MPP, -math.prod(image.size), mpp
 
 
-def _repeats_a_scale(levels: list[Level]) -> bool:
+def _repeats_a_scale(levels: list[LevelFiles]) -> bool:
     """Whether the finest scale comes twice. Levels that all state one spacing do not count."""
     full = levels[0][0]
     for level in levels[1:]:

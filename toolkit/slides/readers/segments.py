@@ -69,7 +69,7 @@ class Segments(ABC):
         if not self.codec:
             return 1
         sides = self.height | (0 if self.in_strips else self.width) | self._decoder.max_shrink
-        return sides & -sides
+        return sides & -sides  # the largest power of two that divides them all
 
     def covering(self, box: Box, shrink: int) -> Iterator[tuple[int, int, int]]:
         """The number and top left corner of each segment under a box of the shrunk level."""

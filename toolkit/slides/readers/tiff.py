@@ -63,7 +63,7 @@ def local_header(path: Path) -> Iterator[Path]:
     with file:
         texts = (tag for tag in file.pages.first.tags if tag.dtype in _TEXT_TYPES)
         file.source.prefetch((tag.valueoffset, tag.valuebytecount) for tag in texts)
-        len(file.pages)
+        len(file.pages)  # counting them fetches every directory
         with partial_copy(file.source) as copy:
             yield copy
 

@@ -104,10 +104,10 @@ def _take_description(described: list[OmeImage], series: TiffPageSeries) -> OmeI
     """Series come in the XML's order, without the images that the file lacks."""
     size = series.keyframe.imagewidth, series.keyframe.imagelength
     alike = [image for image in described if image.size == size]
-    if found := next(
-        (image for image in alike if image.name == series.name), next(iter(alike), None)
-    ):
-        described.remove(found)
+    if not alike:
+        return None
+    found = next((image for image in alike if image.name == series.name), alike[0])
+    described.remove(found)
     return found
 
 

@@ -44,8 +44,9 @@ class TiffSegments(Segments):
         separate = page.planarconfig == PLANARCONFIG.SEPARATE and page.samplesperpixel > 1
         self._planes = page.samplesperpixel if separate else len(pages)
         self._samples = 1 if separate else page.samplesperpixel
-        self._deep = page.dtype == np.uint16
-        interleaved_bytes = self._samples == 3 and not self._deep
+        self._is_16_bit = page.dtype == np.uint16
+        self._word_bytes = 2 if self._is_16_bit else 1
+        interleaved_bytes = self._samples == 3 and not self._is_16_bit
         if interleaved_bytes and page.compression == COMPRESSION.JPEG:
             self.codec, self.jpeg_tables = "jpeg", page.jpegtables or b""
         elif interleaved_bytes and page.compression in _JPEG_2000:
@@ -80,7 +81,7 @@ class TiffSegments(Segments):
 
     def _decode_other(self, number: int) -> Array:
         pixels = self._components(number)
-        if self._deep:
+        if self._is_16_bit:
             return to_8_bits(pixels[..., :3], self._white)
         return ycbcr_to_rgb(pixels) if self._holds_ycbcr else pixels
 
@@ -116,10 +117,10 @@ class TiffSegments(Segments):
         data, extent = self._bytes(number), self.extent(number)
         if self._raw:
             shape = extent.height, self.width, self._samples
-            words = f"{self.page.parent.byteorder}u{1 + self._deep}"
+            words = f"{self.page.parent.byteorder}u{self._word_bytes}"
             stored = np.frombuffer(data, words, count=int(np.prod(shape))).reshape(shape)
             return stored.astype(self.page.dtype, copy=False)
-        if self._samples == 1 and self.page.compression == COMPRESSION.JPEG and not self._deep:
+        if self._samples == 1 and self.page.compression == COMPRESSION.JPEG and not self._is_16_bit:
             tables, least = self.page.jpegtables or b"", extent[2:]
             return decode_grey(data, tables, least, (self.width, self.height))
         place = number % len(self.page.dataoffsets)
@@ -129,7 +130,7 @@ class TiffSegments(Segments):
 
     def _split_single_strip(self) -> None:
         """An uncompressed image in one strip can be read a few rows at a time."""
-        row_bytes = self.width * self._samples * (1 + self._deep)
+        row_bytes = self.width * self._samples * self._word_bytes
         starts = np.arange(0, self.height, _RAW_STRIP_ROWS)
         lengths = np.minimum(_RAW_STRIP_ROWS, self.height - starts) * row_bytes
         self._offsets = (self._offsets[:, None] + starts * row_bytes).ravel()
@@ -145,7 +146,11 @@ class TiffSegments(Segments):
             )
         colours: set[int] = {PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK}
         whole_planes = self._samples == 1 and page.compression in {COMPRESSION.JPEG, *_JPEG_2000}
-        if self.codec or whole_planes or (page.subsampling in (None, (1, 1)) and not self._deep):
+        if (
+            self.codec
+            or whole_planes
+            or (page.subsampling in (None, (1, 1)) and not self._is_16_bit)
+        ):
             colours.add(PHOTOMETRIC.YCBCR)
         if page.compression not in TIFF.DECOMPRESSORS or page.photometric not in colours:
             raise Unsupported(

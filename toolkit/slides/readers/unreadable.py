@@ -25,7 +25,7 @@ FORMATS = {
 }
 
 
-def check_readable(path: Path) -> None:
+def reject_unsupported_format(path: Path) -> None:
     if found := FORMATS.get(path.suffix.lower()):
         name, remedy = found
         raise SlideError(

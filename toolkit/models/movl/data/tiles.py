@@ -28,7 +28,7 @@ from toolkit.tables.matching import match_rows
 from toolkit.tables.options import LabelOptions, Renames, TableSource
 from toolkit.tables.rows import LabelRow
 from toolkit.tiling.annotations import annotate, annotated_classes
-from toolkit.tiling.regions import find_regions
+from toolkit.tiling.region_files import find_regions
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Knowing a removed slide or patient that comes back under another id."""
+"""Recognising a removed slide or patient that comes back under another id."""
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
@@ -24,18 +24,20 @@ def contents_of(
     gone = [record for name, record in dataset.stored.items() if name in leaving]
     sizes = {record.n_tiles for record in gone}
 
-    def marks(record: Record) -> Iterator[str]:
+    def content_ids(record: Record) -> Iterator[str]:
         if record.origin:
             yield record.origin.content
         if dataset.kind == "bags" and record.status == "ok" and record.n_tiles in sizes:
             with contextlib.suppress(SlideError):  # a damaged slide can be removed too
-                yield _mark(Fingerprint.of_slide(dataset.tensors(record)))
+                yield _content_id(Fingerprint.of_slide(dataset.tensors(record)))
 
-    staying = {m for name, r in dataset.stored.items() if name not in leaving for m in marks(r)}
-    return {m: r.slide_id in of_patients for r in gone for m in marks(r) if m not in staying}
+    staying = {
+        m for name, r in dataset.stored.items() if name not in leaving for m in content_ids(r)
+    }
+    return {m: r.slide_id in of_patients for r in gone for m in content_ids(r) if m not in staying}
 
 
-def returning(dataset: Dataset, slides: Sequence[tuple[Record, SlideEntry]]) -> dict[str, Path]:
+def find_removed(dataset: Dataset, slides: Sequence[tuple[Record, SlideEntry]]) -> dict[str, Path]:
     """The slides that a merge must keep out, each with its removal."""
     if not (removed := dataset.removed):
         return {}
@@ -44,8 +46,8 @@ def returning(dataset: Dataset, slides: Sequence[tuple[Record, SlideEntry]]) -> 
         name = record.slide_id
         by = removed.covering(name, patient_names(record.case_id))
         if not by and removed.contents and record.status == "ok" and name not in dataset.stored:
-            by = removed.contents.get(mark := _mark(entry.fingerprint))
-            if by and record.case_id and removed.removals[by].contents[mark]:
+            by = removed.contents.get(content := _content_id(entry.fingerprint))
+            if by and record.case_id and removed.removals[by].contents[content]:
                 renamed_patients[record.case_id] = by
         if by:
             found[name] = by
@@ -56,5 +58,5 @@ def returning(dataset: Dataset, slides: Sequence[tuple[Record, SlideEntry]]) -> 
     }
 
 
-def _mark(fingerprint: Fingerprint) -> str:
+def _content_id(fingerprint: Fingerprint) -> str:
     return f"bag:{fingerprint.exact}"
