@@ -28,8 +28,9 @@ def test_a_report_states_the_methods_of_its_own_run(
 ):
     metrics = train_movl(colours, tmp_path / "run", settings=settings(**changes))
     write_report(tmp_path / "run", page := tmp_path / "report.html")
-    text = page.read_text().rpartition("For a Methods section")[2].partition("</section>")[0]
+    text = page.read_text().rpartition("For a Methods section")[2].partition("</p>")[0]
     always = [
+        "backbone resnet18",
         "4 epochs in batches of 8",
         "predefined. There were 36 training, 12 validation and 12 test images",
         f"Epoch {metrics['best_epoch']} was chosen",

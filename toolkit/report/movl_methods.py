@@ -46,7 +46,9 @@ def _model(model: ModelFile) -> Iterator[str]:
     assert backbone
     size = backbone.preprocessing.split()[0].replace("x", " × ")
     yield f"Whole images, without cropping, were fitted to an input of {size} pixels."
-    name = backbone.architecture if backbone.encoder == "local" else backbone.encoder
+    name = backbone.encoder
+    if name == "local":  # a folder's path is never recorded
+        name = backbone.architecture.partition(",")[0]
     yield _STRATEGIES[settings["strategy"]].format(backbone=name, first=settings["epochs"] // 2)
     if settings["strategy"] != "vp":
         return
