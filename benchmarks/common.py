@@ -14,7 +14,7 @@ SCRATCH = Path(os.environ.get("TOOLKIT_BENCH_DIR", Path(__file__).parent / "scra
 
 def data_folder() -> Path:
     if "TOOLKIT_TEST_DATA" not in os.environ:
-        sys.exit("Set TOOLKIT_TEST_DATA to the folder of real slides: see docs/benchmarks.md.")
+        sys.exit("Set TOOLKIT_TEST_DATA to the folder of real slides: see docs/speed.md.")
     return Path(os.environ["TOOLKIT_TEST_DATA"])
 
 

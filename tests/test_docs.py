@@ -87,8 +87,11 @@ def test_every_other_command_parses_and_every_link_leads_somewhere(page):
         while hasattr(command, "commands"):
             command = command.commands[arguments.pop(0)]
         command.make_context("toolkit", arguments)
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+        assert (target := page.parent / (name or page.name)).exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 def test_training_slides_are_recognised_in_another_precision(demo, tmp_path):

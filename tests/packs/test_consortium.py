@@ -19,7 +19,8 @@ from toolkit.cli.app import app
 from toolkit.slides.synthetic import draw_slide, write_slide
 from toolkit.workflows.sharing import merge, pack
 
-PAGE = (Path(__file__).parents[2] / "docs" / "sharing.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "consortium.md").read_text() + (DOCS / "sharing.md").read_text()
 FOUNDERS = ["north", "south", "east"]
 
 
