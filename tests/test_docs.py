@@ -88,7 +88,8 @@ def test_every_other_command_parses_and_every_link_leads_somewhere(page):
             command = command.commands[arguments.pop(0)]
         command.make_context("toolkit", arguments)
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
-        assert (target := page.parent / (name or page.name)).exists(), name
+        target = page.parent / (name or page.name)
+        assert target.exists(), name
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
