@@ -13,7 +13,7 @@ from formats.verify import verify
 from tests.support import bag_dataset, random_features, rows
 from toolkit.cohort.opening import open_collection
 from toolkit.packs import merging
-from toolkit.workflows.sharing import merge, pack
+from toolkit.workflows.sharing import identify, merge, pack
 from toolkit.workflows.train import train
 
 
@@ -184,3 +184,13 @@ def test_clustered_bags_are_never_pruned(send, bags, out):
     shutil.copytree(bags["south"], out)
     with pytest.raises(Refused, match="that `toolkit cluster` made"):
         merge(send("n", range(6)), out, prune=True)
+
+
+def test_another_pack_with_the_same_file_name_keeps_the_first_look_up_table(send, tmp_path):
+    packs = [send("2024/p", range(3), keep_ids=False), send("2025/p", [3, 4], keep_ids=False)]
+    send("2025/p", [3, 4, 5], keep_ids=False)  # this one takes the second's place
+    assert len(list(tmp_path.glob("*.lookup.csv"))) == 2
+    ids = [name for path in packs for name in Pack(path).records]
+    pl.DataFrame({"slide_id": ids}).write_csv(table := tmp_path / "predictions.csv")
+    found = identify(table, tmp_path / "own.csv", key=tmp_path / "north.key")
+    assert sorted(found["slide_id"]) == [f"s{n}" for n in range(6)]

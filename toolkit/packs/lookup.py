@@ -1,16 +1,19 @@
 """The look-up tables beside a key, which turn a pack's pseudonyms back into ids."""
 
 import contextlib
+import logging
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import polars as pl
 
+from formats.files import digest
 from toolkit.packs.pseudonyms import Pseudonyms
 from toolkit.tables.ids import patient_key, spelling_key
 from toolkit.tables.writing import read_csv, write_csv
 
+log = logging.getLogger(__name__)
 SUFFIX = ".lookup.csv"
 
 
@@ -27,7 +30,18 @@ class LookupRow(NamedTuple):
 def write_lookup(path: Path, rows: Iterable[LookupRow], site: str) -> None:
     ordered = sorted(rows, key=lambda row: row.slide_id)
     table = pl.DataFrame(ordered, dict.fromkeys(LookupRow._fields, pl.String), orient="row")
+    _keep_unrelated_table(path, set(table["packed_slide_id"].drop_nulls()))
     write_csv(table.with_columns(packed_site=pl.lit(site)), path, private=True)
+
+
+def _keep_unrelated_table(path: Path, sent: set[str]) -> None:
+    """Packs in different folders may share a name. One with no slide in common keeps its table."""
+    for _, table in _read([path], "packed_slide_id"):
+        earlier = sorted(table["packed_slide_id"].drop_nulls())
+        if earlier and sent.isdisjoint(earlier):
+            kept = path.with_name(f"{path.name.removesuffix(SUFFIX)}.{digest(earlier)[:8]}{SUFFIX}")
+            path.replace(kept)
+            log.info(f"pack: {path} was that of another pack, and is now {kept}. Keep it too.")
 
 
 def earlier_spellings(key_file: Path, pseudonym: Pseudonyms) -> dict[str, str]:
