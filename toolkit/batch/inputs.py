@@ -5,6 +5,7 @@ import errno
 import itertools
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -145,7 +146,13 @@ def first_bytes(path: Path, count: int) -> bytes:
 
 
 def _as_text(path: Path) -> Path:
-    return Path(os.fsencode(path).decode(errors="backslashreplace"))
+    text = os.fsencode(path).decode(errors="backslashreplace")
+    if not text.isascii() and (encoding := sys.getfilesystemencoding()) != "utf-8":
+        raise Refused(
+            f"{text} has a name in UTF-8, and this locale reads names as {encoding}. "
+            "Set PYTHONUTF8=1, or a locale such as LC_ALL=C.UTF-8."
+        )
+    return Path(text)
 
 
 def _is_heatmap(path: Path) -> bool:
