@@ -20,7 +20,7 @@ from formats.dataset import Dataset
 from toolkit.embedding.engine import Engine
 from toolkit.embedding.registry import load_encoder
 
-HELD_OUT, PATCHES = 32, 500  # PATCHES of each class in each split
+HELD_OUT, PATCHES = 32, 500  # a ViT is slow, so it gets PATCHES of a class in a split
 # These slides are small, so their tiles overlap. Tuning used the two SVS files.
 SLIDES = {
     "Ki67": ("OS-2-ndpi.ome.tif", {"mpp": 0.25, "overlap": 56}),
@@ -64,7 +64,8 @@ def errors(*names):
 
 def probe(name):
     """Each split is one slide, whose sample holds no tumour."""
-    features = {p: small_lesions.patch_features(name, p, PATCHES) for p in ("auto", "int8")}
+    count = None if name == "resnet50-trunc" else PATCHES
+    features = {p: small_lesions.patch_features(name, p, count) for p in ("auto", "int8")}
 
     def split(precision, part):
         normal, tumour = (features[precision][f"{part}_{kind}"] for kind in ("normal", "tumour"))

@@ -29,7 +29,7 @@ LP, MIX, FULL = ({"strategy": name} for name in ("lp", "mix", "full"))
 PAPER = {"preset": "paper"}
 GROUPS: dict[str, list[tuple[str, dict[str, Any]]]] = {
     "blood": [("blood", changes) for changes in (LP, MIX, FULL, LP | PAPER, MIX | PAPER)],
-    "pcam": [("pcam", strategy) for strategy in (LP, MIX, FULL)],
+    "pcam": [("pcam", strategy) for strategy in (LP, MIX)],
     "variants": [
         ("blood", {"strategy": "lp-mix"}),
         ("blood", {"strategy": "lp-vp"}),
