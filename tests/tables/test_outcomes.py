@@ -156,6 +156,12 @@ def test_hidden_rows_are_noticed_under_a_namespace_prefix(tmp_path):
         refuse_hidden_rows(path)
 
 
+def test_a_workbook_whose_hidden_rows_cannot_be_seen_is_not_sent(tmp_path):
+    (path := tmp_path / "labels.xls").write_bytes(bytes.fromhex("d0cf11e0a1b11ae1") + bytes(504))
+    with pytest.raises(Refused, match=r"Save it as \.xlsx"):
+        refuse_hidden_rows(path)
+
+
 def test_rows_of_other_studies_and_totals_are_not_checked():
     table = pl.DataFrame(
         {"slide_id": ["a", "b", "Total"], "t": ["\uff15", "-3", "2"], "e": ["1", "0", "7"]}

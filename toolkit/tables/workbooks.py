@@ -20,7 +20,10 @@ def refuse_hidden_rows(source: TableSource) -> None:
     if not isinstance(source, str | os.PathLike) or not is_workbook(path := as_path(source)):
         return
     if not zipfile.is_zipfile(data := io.BytesIO(path.read_bytes())):
-        return
+        raise Refused(
+            f"{source} is in Excel's old format, where hidden rows cannot be told from the rest. "
+            "Save it as .xlsx."
+        )
     with zipfile.ZipFile(data) as book:
         sheets = [n for n in book.namelist() if re.match(r"xl/worksheets/[^/]+$|content.xml", n)]
         if any(_HIDDEN_ROW.search(book.read(name)) for name in sheets):
