@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from torch import nn
 
+import toolkit
 from formats.dataset import Dataset
 from formats.errors import Refused
 from formats.recipe import Tiling, join
@@ -114,6 +116,19 @@ def test_neither_route_nor_cores_change_the_features(folder, tmp_path):
     assert np.allclose(
         embedded(folder / "a.tif", tmp_path / "b", encoder=small_vit())[0], found, atol=1e-5
     )
+
+
+def test_a_model_of_int8_features_predicts_in_int8(folder, tmp_path):
+    vit = small_vit()
+    labels = {"slide_id": [f"s{n}" for n in range(4)], "label": list("abab")}
+    slides = [slide(tmp_path / f"s{n}.tif", side=448, seed=n + 10) for n in range(4)]
+    embed(slides, tmp_path / "features", encoder=vit, precision="int8", tiling=SMALL_TILES)
+    quick = {"model": "linear", "folds": 2, "epochs": 1, "one_slide_per_patient": True}
+    toolkit.train(tmp_path / "features", tmp_path / "run", labels=pl.DataFrame(labels), **quick)
+    model = toolkit.load_model(tmp_path / "run")
+    model.predict(folder / "a.tif", encoder=vit, work=tmp_path / "work")
+    (used,) = (tmp_path / "work").rglob("manifest.parquet")
+    assert pl.read_parquet(used)["precision"].to_list() == ["int8"]
 
 
 def test_a_slide_that_fails_its_check_runs_as_auto(folder, resnet, tmp_path, monkeypatch, caplog):

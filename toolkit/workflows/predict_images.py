@@ -92,7 +92,7 @@ def _classify_images(adapted: Adapted, images: Images, device: str) -> pl.DataFr
 def _features(adapted: Adapted, source: Sequence[Path], out: Path, new: NewData) -> Dataset:
     """The run's features of some slides, or of one dataset."""
     tiling, encoder = adapted.model.metadata.recipe.tiling, adapted.encoder()
-    exact = adapted.precision == "fp32"
+    precision = adapted.precision
     if not is_dataset(source[0]):
         if tiling is None:
             tiling = Tiling()
@@ -100,13 +100,15 @@ def _features(adapted: Adapted, source: Sequence[Path], out: Path, new: NewData)
                 f"The run learnt from images of unknown scale. Slides are cut into tiles of "
                 f"{tiling.size} pixels at {tiling.mpp} mpp; for other tiles, run `toolkit tile`."
             )
-        return new.embed(source, out, encoder, exact=exact, tiling=replace(tiling, max_tiles=None))
+        return new.embed(
+            source, out, encoder, trained_in=precision, tiling=replace(tiling, max_tiles=None)
+        )
     dataset = Dataset(source[0]).require("tiles", "features")
     if tiling:
         theirs = Recipe(tiling=dataset.recipe.tiling)
         join({"the run": Recipe(tiling=tiling), str(dataset.path): theirs})  # refuses other tiles
     if dataset.kind == "tiles":
-        return new.embed(source, out, encoder, exact=exact, tiling=None)
+        return new.embed(source, out, encoder, trained_in=precision, tiling=None)
     made = dataset.recipe.embedding
     if not made or made.weights != encoder.weights or not made.may_have(encoder.model_args):
         raise Refused(f"{dataset.path} was not embedded with this run. Give its tiles or slides.")

@@ -13,7 +13,7 @@ from formats.errors import Refused
 from formats.files import digest
 from formats.model import ModelFile
 from formats.pack import is_pack
-from formats.recipe import Embedding, Recipe, Tiling, join
+from formats.recipe import Embedding, EmbeddingPrecision, Recipe, Tiling, join
 from toolkit.cohort.collection import Collection
 from toolkit.cohort.combining import combine
 from toolkit.cohort.opening import open_input
@@ -47,7 +47,7 @@ class NewData:
         out: Path,
         encoder: "str | Encoder",
         *,
-        exact: bool,
+        trained_in: str,
         tiling: Tiling | None,
         expected: Embedding | None = None,
     ) -> Dataset:
@@ -57,12 +57,14 @@ class NewData:
         """
         from toolkit.embedding import step
 
+        # Which 16-bit precision works depends on the machine, so `auto` chooses again.
+        kept: dict[str, EmbeddingPrecision] = {"fp32": "fp32", "int8": "int8"}
         summary = step.embed(
             source,
             out,
             encoder=encoder,
             expected=expected,
-            precision="fp32" if exact else "auto",
+            precision=kept.get(trained_in, "auto"),
             tiling=tiling,
             reading=self.reading if tiling else Reading(),
             device=self.device,
@@ -133,7 +135,7 @@ def _prepare(
             source,
             work / "features",
             resolve_encoder(recipe.embedding.encoder if new.encoder is None else new.encoder),
-            exact=recipe.embedding.precision == "fp32",
+            trained_in=recipe.embedding.precision,
             tiling=recipe.tiling if are_slides else None,
             expected=recipe.embedding,
         )
