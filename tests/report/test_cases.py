@@ -10,6 +10,8 @@ from urllib.parse import unquote
 import numpy as np
 import polars as pl
 import pytest
+import torch
+from scipy.special import logit, softmax
 
 import toolkit
 from formats.model import Target
@@ -18,9 +20,10 @@ from tests.support import bag_dataset
 from toolkit.models.mil.slide_model import SlideModel
 from toolkit.models.mil.tile_values import FIXED_SCALE, map_scale_of
 from toolkit.report.attributions import smoothed
-from toolkit.report.findings import class_to_map
+from toolkit.report.findings import class_to_map, find
 from toolkit.report.maps import Placement
 from toolkit.tasks.classification import Classification
+from toolkit.tasks.survival import Survival
 
 MARKUP, CLASS = '<img src=x onerror="alert(1)"> #1', "</script><b>high & mighty"
 NAMES = [MARKUP, "index", *(f"s{number}" for number in range(2, 32))]
@@ -147,11 +150,43 @@ def test_a_negative_finding_is_not_mapped_unless_it_is_asked_for(classes, expect
     assert class_to_map(task, scores, classes[0]) == classes[0]
 
 
+def test_a_chosen_positive_class_is_mapped_among_three():
+    task = Classification(Target(classes=("a", "b", "c"), positive="c"))
+    assert class_to_map(task, np.array([0.7, 0.2, 0.1]), None) == "c"
+
+
+def test_evidence_against_one_class_is_none_for_another():
+    task = Classification(Target(classes=("negative", "micro", "macro")))
+    logits = np.array([[4.0, 1, -9], [2, 1, -7]])
+    evidence, chances = task.evidence(logits), softmax(logits, axis=1)
+    assert (evidence[:, 1] > 0).all()
+    assert task.map_values(evidence) == pytest.approx(logit(chances) / 2)
+    assert task.map_contributions(evidence)[:, 1] == pytest.approx([-1.5, -0.5], abs=1e-3)
+
+
+def test_an_early_death_at_a_high_risk_is_no_disagreement():
+    task = Survival(Target(task="survival", baseline_hazard=((0, 0), (1000, 0.1))))
+    high, low = (find(task, np.array([risk, 0]), np.array([20, 1]), None) for risk in (1, -1))
+    assert (high.at_odds, low.at_odds) == (False, True)
+
+
+def test_no_earlier_file_passes_for_a_slides_result(bags, model, tmp_path, caplog):
+    model.predict(bags, heatmaps=(maps := tmp_path / "maps"))
+    assert f"run (protomixer {model.file.hash[:8]})" in text_of(maps / "s2.html")
+    (files := tmp_path / "files").mkdir()
+    torch.save(torch.randn(30, 8), files / "s2.pt")  # without positions
+    torch.save(torch.zeros(30, 8), files / "s3.pt")  # which fails
+    toolkit.import_features(files, tmp_path / "new", encoder="synthetic", mpp=0.5, size=224)
+    model.predict(tmp_path / "new", heatmaps=maps)
+    assert [path.name for path in maps.glob("s[23].*")] == ["s2.html"]
+    assert (maps / "s4.png").exists() and "pages that this call did not write" in caplog.text
+
+
 def test_smoothing_mixes_adjoining_tiles_and_never_dims_a_full_colour():
     coords = 100 * np.array([[0, 0], [1, 0], [2, 1], [5, 5], [7, 0], [8, 0]])
     tiles = Placement(coords, 100, np.zeros(2), np.array([900, 600]))
     found = smoothed(tiles, np.array([2.0, 0, -4, 3, 9, -1]), full_colour=5)
-    assert found.tolist() == [1, -0.5, -2, 3, 9, 4]
+    assert found.tolist() == [1.875, -0.125, -3.75, 3, 9, -0.375]
 
 
 def test_smoothing_can_be_switched_off(browser, bags, model, tmp_path):

@@ -16,6 +16,7 @@ from tests.support import psnr
 from toolkit.models.movl.data.source import ImageSource
 from toolkit.models.movl.settings import MovlSettings
 from toolkit.report.attributions import TileValues
+from toolkit.report.colours import UNSCORED
 from toolkit.report.map_files import geojson
 from toolkit.report.maps import place
 from toolkit.report.pictures import MOST_PATCHES, PATCH_SIDE, patches_of
@@ -107,6 +108,25 @@ def test_other_slide_models_maps_light_up_on_the_lesion(cohort, tmp_path, model,
     train(cohort, tmp_path / "run", model, guided=guided)
     toolkit.predict(tmp_path / "run", cohort / "new.tif", tmp_path / "p.csv", heatmaps=tmp_path)
     assert_lights_up(tmp_path, "contribution to lesion")
+
+
+def test_tissue_that_was_not_scored_is_greyed_out(browser, cohort, maps, tmp_path):
+    (regions := tmp_path / "regions").mkdir()
+    lower_half = [[0, 448], [SIDE, 448], [SIDE, SIDE], [0, SIDE], [0, 448]]
+    shape = {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [lower_half]}}
+    (regions / "new.geojson").write_text(json.dumps([shape]))
+    model = toolkit.load_model(cohort / "run")
+    table = model.predict(cohort / "new.tif", regions=regions, heatmaps=tmp_path)
+    assert "Drawn regions" in table["message"][0]
+    change = np.abs(tint(tmp_path / "new.png", LESION))
+    assert change[:500].mean() > 20 and change[524:].mean() < 7
+    browser.open(tmp_path / "new.html")
+    assert "saw 8 tiles" in browser.texts("header")[0]
+    alpha = (
+        "byId('overlay').getContext('2d').getImageData(byId('overlay').width / 2, {}, 1, 1).data[3]"
+    )
+    assert browser.run(alpha.format(50)) == UNSCORED[3]
+    assert browser.run(alpha.format("byId('overlay').height - 50")) < 100
 
 
 def first_region(page):

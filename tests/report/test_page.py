@@ -75,7 +75,7 @@ def test_runs_side_by_side_keep_labels_as_text(browser, tmp_path):
     assert {*CLASSES, f"{metrics['auroc']['mean']:.3f}"} <= set(cells)
     assert set(names) & set(cells)
     assert "<b>" not in dom
-    assert dom.count("<figcaption>ROC: ") == 1
+    assert dom.count("<figcaption>ROC, folds pooled: ") == 1
     for part in ("Side by side", "ROC", "Confusion", "Calibration", "Learning curve", "Sites"):
         assert part in dom
     files = re.findall(r'<a download="([^"]+)" href="data:image/svg\+xml;base64,([^"]+)"', dom)

@@ -43,7 +43,7 @@ class TileValues:
 class Attribution:
     """`scale` has four values for each output: full blue, the two ends of clear, and full orange.
 
-    `measure` goes before an output's name, as in "probability of".
+    `measure` goes before an output's name, as in "probability of". The tiles may be `sampled`.
     """
 
     record: Record
@@ -51,6 +51,7 @@ class Attribution:
     scale: Array
     prototypes: Prototypes
     map: TileValues | None
+    sampled: bool = False
 
 
 def strengths(values: Array, limits: Array) -> Array:
@@ -59,17 +60,16 @@ def strengths(values: Array, limits: Array) -> Array:
 
 
 def smoothed(tiles: Placement, values: Array, full_colour: float) -> Array:
-    """Half a tile's own value, and half the mean of its eight neighbours, as far as it has any.
+    """Half a tile's own value, and a sixteenth of each of its eight neighbours'.
 
-    A tile of `full_colour` is never lowered, so that a lesion of one tile still shows.
+    It stands in for any neighbour that it lacks. A tile of `full_colour` is never lowered.
     """
     reach = tiles.extent * REGION_TILES / 2
     tree = KDTree(tiles.coords)
     near = tree.query(tiles.coords, REGION_TILES**2, p=np.inf, distance_upper_bound=reach)[1][:, 1:]
-    counts = (near < len(values)).sum(axis=1)  # the tree pads with the number of tiles
-    around = np.append(values, 0)[near].sum(axis=1) / counts.clip(1)
-    mixed = np.where(counts > 0, (values + around) / 2, values)
-    return np.where(values >= full_colour, np.maximum(values, mixed), mixed)
+    near = np.where(near < len(values), near, np.arange(len(values))[:, None])
+    mixed = (values + values[near].mean(axis=1)) / 2
+    return np.asarray(np.where(values >= full_colour, np.maximum(values, mixed), mixed))
 
 
 def top_regions(tiles: Placement, values: Array, count: int) -> list[int]:

@@ -93,6 +93,9 @@ function startViewer(slide) {
   function drawOverlay() {
     overlay.canvas.style.opacity = shown.checked ? opacity.value / 100 : 0;
     const rim = slide.extent * view.zoom > CLOSE_UP ? Math.round(8 * devicePixelRatio) : 0;
+    overlay.fillStyle = slide.unscored;
+    overlay.fillRect(...(onCanvas(...slide.box) ?? [0, 0, 0, 0]));
+    for (const box of slide.x.map((_, at) => tileBox(at))) if (box) overlay.clearRect(...box);
     const { shade, coloured } = smooth.checked ? smoothed : single;
     for (const at of coloured) {
       const box = tileBox(at);

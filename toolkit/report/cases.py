@@ -1,6 +1,7 @@
 """Case pages: one self-contained page for each slide, with its heat map, and an index of them."""
 
 import base64
+import contextlib
 import hashlib
 import logging
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from urllib.parse import quote
 import numpy as np
 import simplejpeg
 
-from formats.errors import Refused
+from formats.errors import Refused, listed
 from formats.files import write_bytes
 from formats.records import slide_key
 from formats.tensors import Array
@@ -31,7 +32,7 @@ from toolkit.report.attributions import (
     strengths,
     top_regions,
 )
-from toolkit.report.colours import overlay_colours
+from toolkit.report.colours import UNSCORED, overlay_colours
 from toolkit.report.findings import Finding, number
 from toolkit.report.heatmaps import INDEX, HeatMaps, refuse_others
 from toolkit.report.page import render
@@ -79,8 +80,8 @@ class Mapped:
 class CasePages:
     """Writes `<slide_id>.html`, `.png` and `.geojson`, and at the end the index."""
 
-    def __init__(self, wanted: HeatMaps, outputs: Sequence[str], model: str) -> None:
-        self._folder, self._outputs, self._model = wanted.folder, outputs, model
+    def __init__(self, wanted: HeatMaps, outputs: Sequence[str]) -> None:
+        self._folder, self._outputs, self._model = wanted.folder, outputs, wanted.model
         self._rows: list[tuple[Case, Finding | None, str | None]] = []
         self._workers = Workers(min(cpu_count(), MOST_WORKERS))
 
@@ -93,20 +94,31 @@ class CasePages:
             self._write_index()
 
     def list_only(self, cases: Sequence[Case]) -> None:
-        self._rows += [(case, None, None) for case in cases]
+        for case in cases:
+            self._delete_earlier(case.slide_id)
+            self._rows.append((case, None, None))
+
+    def _delete_earlier(self, name: str) -> None:
+        """An earlier call's files must not pass for this one's."""
+        stems = {_stem(name), slide_key(name)}
+        for file in (f"{stem}.{kind}" for stem in stems for kind in ("html", "png", "geojson")):
+            with contextlib.suppress(Refused):
+                refuse_others(self._folder / file)
+                (self._folder / file).unlink(missing_ok=True)
 
     def write(self, case: Case, found: Attribution, mapped: Mapped, pictures: Pictures) -> None:
         name, shown = case.slide_id, dict[str, Any]()
-        plain = Path(name).name == name and len(name.encode()) < _LONGEST_NAME
-        stem = name if plain else slide_key(name)
+        stem = _stem(name)
         if found.map:
             shown = self._draw(stem, found, found.map, mapped, pictures)
         else:
             log.warning(f"{name} has no tile positions, and so no heat map.")
+            self._delete_earlier(name)
         page = _render(
             "case",
             case=case,
             model=self._model,
+            scored=_scored(found),
             mapped=mapped,
             map=shown,
             prototypes=_prototype_rows(found.prototypes, mapped.output),
@@ -150,7 +162,9 @@ class CasePages:
             images[kind].append((view, image))
 
         coloured = smoothed(tiles, values, limits[-1]) if map_.noisy else values
-        picture = map_files.png(taken[0], tiles, coloured, limits, names[mapped.output])
+        picture = map_files.png(
+            taken[0], tiles, coloured, limits, names[mapped.output], self._model
+        )
         write_bytes(self._folder / f"{stem}.png", picture)
         write_bytes(self._folder / f"{stem}.geojson", map_files.geojson(map_, names, levels))
 
@@ -193,6 +207,22 @@ class CasePages:
         )
         write_bytes(self._folder / INDEX, page)
         log.info(f"predict: open {self._folder / INDEX} for each slide's page")
+        linked = {link for _, _, link in self._rows} | {INDEX}
+        if others := [p.name for p in self._folder.glob("*.html") if quote(p.name) not in linked]:
+            log.warning(
+                f"{self._folder} also holds pages that this call did not write, and that the index "
+                f"leaves out: {listed(sorted(others))}. Each page's last line names its model."
+            )
+
+
+def _stem(slide_id: str) -> str:
+    plain = Path(slide_id).name == slide_id and len(slide_id.encode()) < _LONGEST_NAME
+    return slide_id if plain else slide_key(slide_id)
+
+
+def _scored(found: Attribution) -> str:
+    count, sample = found.record.n_tiles, "a sample of " * found.sampled
+    return f"The model saw {sample}{count:,} tile{'s' * (count != 1)} of this slide."
 
 
 def _regions(found: TileValues, values: Array) -> tuple[list[int], list[int]]:
@@ -245,6 +275,7 @@ def _viewer_data(
         "shade": _shades(levels),
         "smoothedShade": _shades(smoothed_levels),
         "prototype": [] if assignments is None else assignments.tolist(),
+        "unscored": "#" + bytes(UNSCORED).hex(),
         "palette": _css(np.linspace(-1, 1, 2 * SHADES + 1)),
     }
 

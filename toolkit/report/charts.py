@@ -1,7 +1,7 @@
 """Line and scatter charts, as shapes for the template's SVG."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -16,11 +16,12 @@ _MARKS = ("m-2.5 0a2.5 2.5 0 1 0 5 0a2.5 2.5 0 1 0 -5 0", "m-2-2h4v4h-4z", "m0-3
 
 @dataclass(frozen=True)
 class Series:
-    """Series with one name share a colour and a legend entry."""
+    """Series with one name share a colour and a legend entry. `ticks` are x and y of marks."""
 
     name: str
     x: Array
     y: Array
+    ticks: tuple[Array, Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Chart:
     unit: bool = False
     diagonal: bool = False
     y_limits: tuple[float, float] | None = None
+    #: For each series, a number under each tick of x, which the saved file shows.
+    at_risk: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
@@ -65,11 +68,18 @@ class Chart:
     def shapes(self) -> list[dict[str, str]]:
         shapes = []
         for series in self.series:
-            xs = np.interp(series.x, self._limits["x"], (0, SIDE))
-            ys = np.interp(series.y, self._limits["y"], (SIDE, 0))
-            points = dict.fromkeys(f"{x:.1f} {y:.1f}" for x, y in zip(xs, ys, strict=True))
-            shapes.append(self._shape(series.name, list(points)))
+            shape = self._shape(series.name, self._points(series.x, series.y))
+            if series.ticks:
+                shape["line"] += "".join(f"M{at}m0-3v6" for at in self._points(*series.ticks))
+            shapes.append(shape)
         return shapes
+
+    def _points(self, x: Array, y: Array) -> list[str]:
+        xs, ys = (
+            np.interp(x, self._limits["x"], (0, SIDE)),
+            np.interp(y, self._limits["y"], (SIDE, 0)),
+        )
+        return list(dict.fromkeys(f"{x:.1f} {y:.1f}" for x, y in zip(xs, ys, strict=True)))
 
     def _shape(self, name: str, points: list[str]) -> dict[str, str]:
         number = self._numbers[name]

@@ -9,6 +9,8 @@ PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f
 _AGAINST, _NEUTRAL, _FOR = (5, 80, 160), (247, 247, 247), (200, 70, 0)
 # Brighter, to stand out from pink, purple and brown stains.
 _OVER_AGAINST, _OVER_FOR = (0, 130, 200), (255, 140, 0)
+#: RGBA over all that was not scored, which must not pass for tissue that was found ordinary.
+UNSCORED = (222, 224, 228, 235)
 
 
 def category(number: int) -> str:

@@ -1,6 +1,7 @@
 """The charts and tables that are particular to each task."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -88,16 +89,20 @@ def _classification(
     ]
     precisions = _defined([_precision_recall(task, held_out, name) for name in names])
     charts = [
-        roc_chart("ROC, one class against the rest", [roc(task, held_out, n, n) for n in names]),
-        Chart("Precision and recall", precisions, "recall", "precision", unit=True),
+        roc_chart("ROC, folds pooled", [roc(task, held_out, n, n) for n in names]),
+        Chart("Precision and recall, folds pooled", precisions, "recall", "precision", unit=True),
         _calibration(held_out.predictions[:, : len(task.classes)], held_out.targets[:, 0]),
     ]
-    text, target = "", task.target
+    target = task.target
+    text = (
+        "A curve is of one class against the rest, on all held-out predictions together. So its "
+        "area can differ from a mean over the folds."
+    )
     if target.sensitivity:
-        text = (
-            f"{target.positive} is predicted from a probability of {target.threshold:.3g}, chosen "
-            f"on training data for a sensitivity of {target.sensitivity:g}. The sensitivity and "
-            "specificity above are what such thresholds gave on held-out data."
+        text += (
+            f" {target.positive} is predicted from a probability of {target.threshold:.3g}, chosen "
+            f"on training data with the aim of a sensitivity of {target.sensitivity:g}. The "
+            "sensitivity and specificity above are what such thresholds gave on held-out data."
         )
     return [Section("Classes", text, charts, tables), _mistakes(task, held_out, about)]
 
@@ -156,20 +161,24 @@ def _survival(
     for name, own in groups.items():
         estimate = stats.ecdf(censored_data(own)).sf
         times = np.r_[0, np.repeat(estimate.quantiles, 2)]
+        shares, censored = (
+            np.repeat(np.r_[1, estimate.probabilities], 2)[:-1],
+            own[own[:, 1] == 0, 0],
+        )
         curves.append(
-            Series(f"{name} risk", times, np.repeat(np.r_[1, estimate.probabilities], 2)[:-1])
+            Series(f"{name} risk", times, shares, (censored, estimate.evaluate(censored)))
         )
     chart = Chart("Kaplan-Meier curves", curves, task.title, "survival", y_limits=(0, 1))
     times = [float(text) for _, text in chart.ticks("x")]
-    at_risk = Table(
-        "Numbers at risk",
-        [task.title, *(f"{time:g}" for time in times)],
-        [
-            [f"{name} risk", *(int((own[:, 0] >= t).sum()) for t in times)]
-            for name, own in groups.items()
-        ],
-    )
-    text = "The groups are cut at the median risk of each model's training patients."
+    counts = {
+        f"{name} risk": [int((own[:, 0] >= time).sum()) for time in times]
+        for name, own in groups.items()
+    }
+    chart = replace(chart, at_risk=counts)
+    rows = [[name, *row] for name, row in counts.items()]
+    at_risk = Table("Numbers at risk", [task.title, *(f"{time:g}" for time in times)], rows)
+    text = "The groups are cut at the median risk of each model's training patients. "
+    text += "A tick is a censored patient."
     if (p := tested.get("log_rank", {}).get("p")) is not None:
         text += f" Log-rank test: p = {p:.2g}."
     return [Section("Risk groups", text, [chart], [at_risk])]

@@ -55,8 +55,10 @@ def class_to_map(task: Task, scores: Array, asked: str | None) -> str:
     """By default never one that is named like a negative finding, which would light up."""
     if asked is not None and asked in task.outputs:
         return asked
+    if task.target.positive:
+        return task.target.positive
     if len(task.outputs) < 3:  # the same for every slide
-        return task.target.positive or positive_class(dict.fromkeys(task.outputs[::-1], 0))
+        return positive_class(dict.fromkeys(task.outputs[::-1], 0))
     return positive_class({task.outputs[at]: rank for rank, at in enumerate(np.argsort(-scores))})
 
 
@@ -97,7 +99,7 @@ def _classification(
         thresholds = {target.positive: target.threshold}
         detail = (
             f"The threshold for {target.positive} is {target.threshold:.3g}, chosen in training "
-            f"for a sensitivity of {target.sensitivity:g}."
+            f"with the aim of a sensitivity of {target.sensitivity:g}."
         )
     elif len(task.classes) == 2:
         thresholds, detail = {scored: 0.5}, f"The threshold for {scored} is 0.5."
@@ -136,6 +138,8 @@ def _survival(task: Survival, predictions: Array, truth: Array, mapped: str | No
     hazard = np.interp(time, *np.transpose(task.target.baseline_hazard))
     expected = max(float(hazard * np.exp(min(risk, MAX_RISK))), 1e-6)
     deviance = max(2 * (expected - event - event * np.log(expected)), 0) ** 0.5
+    if (event > expected) == (risk > cut):  # early in a high risk, or late in a low one
+        deviance = 0.0
     times = zip(task.target.survival_at, survival, strict=True)
     return Finding(
         "Prediction",

@@ -13,10 +13,14 @@ INDEX = "index.html"
 
 @dataclass(frozen=True)
 class HeatMaps:
-    """Where to write them, and for which class. By default, the positive one."""
+    """Where to write them, and for which class. By default, the positive one.
+
+    `model` tells a reader which run a page is from.
+    """
 
     folder: Path
     for_class: str | None = None
+    model: str = ""
 
     def check(self, classes: Sequence[str]) -> None:
         if self.for_class not in (None, *classes):

@@ -11,7 +11,8 @@ function matches(row) {
   const { text, least, most, odds, unfamiliar } = form.elements;
   const data = row.dataset;
   return (
-    row.textContent.toLowerCase().includes(text.value.trim().toLowerCase()) &&
+    [...row.querySelectorAll("td:not(.number)")].map((cell) => cell.textContent).join(" ").toLowerCase()
+      .includes(text.value.trim().toLowerCase()) &&
     (!least.value || +data.score >= +least.value) &&
     (!most.value || +data.score <= +most.value) &&
     (!odds?.checked || data.odds === "1") &&

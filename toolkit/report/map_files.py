@@ -12,7 +12,7 @@ from PIL.PngImagePlugin import PngInfo
 from formats.tensors import Array
 from formats.version import tag
 from toolkit.report.attributions import TileValues, strengths
-from toolkit.report.colours import diverging, overlay_colours
+from toolkit.report.colours import UNSCORED, diverging, overlay_colours
 from toolkit.report.maps import Placement
 from toolkit.report.pictures import View, boxes_in, overview_of
 
@@ -21,17 +21,19 @@ SIDE, LEGEND_HEIGHT, LEGEND_WIDTH = 1024, 48, 300
 OPACITY = 0.6
 
 
-def png(overview: Array, tiles: Placement, values: Array, limits: Array, title: str) -> bytes:
+def png(
+    overview: Array, tiles: Placement, values: Array, limits: Array, title: str, model: str
+) -> bytes:
     """The slide in its own colours under one output's values, with a legend."""
     view = View(overview_of(tiles).box, tiles.size.max() / SIDE)
     (width, height), levels = view.size, strengths(values, limits)
-    layer = np.zeros((height, width, 4), np.uint8)
+    layer = np.full((height, width, 4), _faded(np.array(UNSCORED)))
     order = np.argsort(np.abs(levels))  # where tiles overlap, the strongest shows
     boxes = boxes_in(view, tiles.coords[order], tiles.extent).clip(0).tolist()
     for (left, top, right, bottom), colour in zip(boxes, _laid_over(levels[order]), strict=True):
         layer[top:bottom, left:right] = colour
 
-    image = Image.new("RGB", (max(width, 600), height + LEGEND_HEIGHT), "white")
+    image = Image.new("RGB", (max(width, 800), height + LEGEND_HEIGHT), "white")
     image.paste(Image.fromarray(cv2.resize(overview, view.size, interpolation=cv2.INTER_AREA)))
     ramp = strengths(np.linspace(limits[0], limits[-1], LEGEND_WIDTH), limits)
     bar = _laid_over(ramp)[None].repeat(14, 0)
@@ -43,6 +45,7 @@ def png(overview: Array, tiles: Placement, values: Array, limits: Array, title: 
         (10, 26, f"{limits[0]:.3g}", "la"),
         (10 + LEGEND_WIDTH, 26, f"{limits[-1]:.3g}", "ra"),
         (22 + LEGEND_WIDTH, 6, " ".join(title.split()), "la"),
+        (22 + LEGEND_WIDTH, 26, f"Grey: not scored. {' '.join(model.split())}", "la"),
     ]:
         draw.text((x, height + y), text, "black", anchor=anchor, font_size=15)
     (info := PngInfo()).add_text("format", tag("heatmap"))
@@ -51,7 +54,11 @@ def png(overview: Array, tiles: Placement, values: Array, limits: Array, title: 
 
 
 def _laid_over(levels: Array) -> Array:
-    return (overlay_colours(levels) * [1, 1, 1, OPACITY]).astype(np.uint8)
+    return _faded(overlay_colours(levels))
+
+
+def _faded(colours: Array) -> Array:
+    return (colours * [1, 1, 1, OPACITY]).astype(np.uint8)
 
 
 def geojson(found: TileValues, names: Sequence[str], levels: Array) -> bytes:

@@ -33,6 +33,8 @@ def slide_model_methods(
 def tiling_sentences(recipe: Recipe) -> Iterator[str]:
     if tiling := recipe.tiling:
         yield f"Tissue was cut into tiles of {tiling.size} pixels at {tiling.mpp:g} µm per pixel."
+        if tiling.overlap:
+            yield f"Neighbouring tiles overlapped by {tiling.overlap} pixels."
         if tiling.max_tiles:
             yield f"At most {tiling.max_tiles:,} tiles were sampled, evenly over each slide."
 
@@ -79,14 +81,14 @@ def _model(metadata: ModelMetadata) -> Iterator[str]:
         yield f"Ridge regression on the mean feature was blended in with a weight of {share:g}."
     if settings["calibrate"]:
         source = "the inner held-out folds" if members > 1 else "the training data"
-        yield f"Outputs were calibrated by a factor and offsets that were fitted on {source}."
+        yield f"Outputs were calibrated by a scale and a bias for each output, fitted on {source}."
     if names := ", ".join(covariate.name for covariate in metadata.covariates):
         yield f"A penalised linear model combined the held-out outputs with the covariates {names}."
     for target in metadata.targets:
         if target.sensitivity:
             yield (
-                f"The threshold for {target.positive} was chosen on the inner held-out folds, for "
-                f"a sensitivity of {target.sensitivity:g}."
+                f"The threshold for {target.positive} was chosen on the inner held-out folds, with "
+                f"the aim of a sensitivity of {target.sensitivity:g}."
             )
         if target.risk_cut is not None:
             yield "Risk groups were cut at the median risk of the training patients."

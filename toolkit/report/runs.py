@@ -39,13 +39,15 @@ def read_run(path: Path, name: str) -> Run:
     return Run(path, name, results, read_metrics(path), read_model(path) if is_run(path) else None)
 
 
-def side_by_side(every: Sequence[Run], comparison: Sequence[Sequence[str]]) -> Section:
+def side_by_side(
+    every: Sequence[Run], comparison: Sequence[Sequence[str]], *, same_folds: bool
+) -> Section:
     """`comparison` is a table of text, under its header."""
     names = {str(run.path): run.name for run in every}
     firsts = [(run.name, run.results.targets.tasks[0], run.results.view(0)) for run in every]
     charts = [
         roc_chart(
-            f"ROC: {name}",
+            f"ROC, folds pooled: {name}",
             [
                 roc(task, rows, name, run)
                 for run, task, rows in firsts
@@ -56,6 +58,8 @@ def side_by_side(every: Sequence[Run], comparison: Sequence[Sequence[str]]) -> S
     ]
     table = Table("Runs", comparison[0], [[names[path], *cells] for path, *cells in comparison[1:]])
     text = "A paired difference is from the first run that was scored on the same samples."
+    if not same_folds:
+        text += " These runs were not all scored on the same slides, labels and folds."
     return Section("Side by side", text, charts, [table])
 
 
@@ -115,7 +119,7 @@ def _covariates(task: Task, metrics: Mapping[str, Any]) -> list[Section]:
         return []
     rows = [[_name(name), *map(with_interval, own.values())] for name, own in parts.items()]
     header = ["", *(task.metrics[key] for key in parts["gain"])]
-    text = "The gain is both together less the covariates alone, on the same draws of patients."
+    text = "The gain is both together minus the covariates alone, on the same draws of patients."
     return [Section("What the slides add", text, tables=[Table("", header, rows)])]
 
 
@@ -147,7 +151,8 @@ def _learning_curves(run: Run) -> list[Chart]:
                 Series("folds" if "fold" in model else model, *np.array(part.drop("model")).T)
                 for (model,), part in known.group_by("model", maintain_order=True)
             ]
-            charts.append(Chart(f"Learning curve: {_name(column)}", series, "epoch", _name(column)))
+            name = "loss" if column == "class_loss" else _name(column)  # of any task
+            charts.append(Chart(f"Learning curve: {name}", series, "epoch", name))
     return charts
 
 

@@ -180,6 +180,16 @@ class Classification(Task):
     def evidence(self, votes: Array) -> Array:
         return np.asarray(votes - votes.mean(axis=1, keepdims=True))
 
+    def map_values(self, evidence: Array) -> Array:
+        """Half the log odds. Against the mean logit, "not C" would count as evidence for B."""
+        return np.asarray((evidence - np.logaddexp.reduce(_others(evidence), axis=-1)) / 2)
+
+    def map_contributions(self, evidence: Array) -> Array:
+        """Against the other classes, each weighted by how likely it is for the whole slide."""
+        rivals = _others(evidence.sum(axis=0))
+        weights = np.exp(rivals - np.logaddexp.reduce(rivals, axis=-1, keepdims=True))
+        return np.asarray((evidence - evidence @ weights.T) / 2)
+
     def called(self, predictions: Array) -> Indices:
         """The likeliest class or, with a threshold, the positive one wherever that is reached."""
         scores = predictions[:, : len(self.classes)].copy()
@@ -251,3 +261,8 @@ def positive_class(counts: Mapping[str, int]) -> str:
 def _softmax(outputs: Array) -> Array:
     odds = np.exp(outputs.astype(np.float64) - outputs.max(axis=1, keepdims=True))
     return np.asarray(odds / odds.sum(axis=1, keepdims=True))
+
+
+def _others(logits: Array) -> Array:
+    """… × classes × classes: for each class, the logits with its own left out."""
+    return np.where(np.eye(logits.shape[-1], dtype=bool), -np.inf, logits[..., None, :])

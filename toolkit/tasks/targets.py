@@ -130,3 +130,11 @@ class Targets:
     def evidence(self, votes: Array) -> Array:
         pairs = zip(self.tasks, self.spans, strict=True)
         return np.hstack([task.evidence(votes[:, span]) for task, span in pairs])
+
+    def map_values(self, evidence: Array) -> Array:
+        pairs = zip(self.tasks, self.spans, strict=True)
+        return np.hstack([task.map_values(evidence[:, span]) for task, span in pairs])
+
+    def map_contributions(self, evidence: Array) -> Array:
+        pairs = zip(self.tasks, self.spans, strict=True)
+        return np.hstack([task.map_contributions(evidence[:, span]) for task, span in pairs])

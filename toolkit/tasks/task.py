@@ -180,6 +180,14 @@ class Task(ABC):
         """How far each vote speaks for each output."""
         return votes
 
+    def map_values(self, evidence: Array) -> Array:
+        """What a heat map shows of each row, which stands for a slide of one tile."""
+        return evidence
+
+    def map_contributions(self, evidence: Array) -> Array:
+        """What a case page shows of each row, which is one vector of the same slide."""
+        return evidence
+
     def cells(self, predictions: Array) -> Cells:
         """The columns of a table of predictions."""
         return dict(zip(self.predicted, predictions.T, strict=True))

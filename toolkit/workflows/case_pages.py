@@ -41,8 +41,8 @@ _TOWARDS = {
     "survival": ("for high {}", "for low {}"),
 }
 _UNITS = {
-    "classification": "the logit of {}, less the mean of all classes' logits",
-    "regression": "{}, less its mean in training",
+    "classification": "half the log odds of {} against the other classes",
+    "regression": "{}, minus its mean in training",
     "survival": "the {} score, which is a log hazard ratio",
 }
 
@@ -56,12 +56,12 @@ def write_slide_pages(
     samples: Sequence[Predicted],
 ) -> None:
     """`table` has a row for each of `samples`. `sources` may hold pictures of the slides."""
-    targets, scale = model.targets, map_scale_of(model)
+    targets = model.targets
     names = [name for task in targets.tasks for name in task.outputs]
     slides = [entry for entries, _ in samples for entry in entries]
     truths, pictures = labels.of([entry.record for entry in slides]), _pictures(sources)
     origins = {path: Dataset(path) for path in {e.origin for e in slides} if is_dataset(path)}
-    with CasePages(wanted, targets.outputs, model.metadata.model) as pages:
+    with CasePages(wanted, targets.outputs) as pages:
         for row, (entries, predictions) in zip(table.iter_rows(named=True), samples, strict=True):
             cases = [_case(e.record, row, len(entries), targets.with_covariates) for e in entries]
             if predictions is None:
@@ -77,8 +77,7 @@ def write_slide_pages(
                     findings.find(*each, names[mapped.output])
                     for each in zip(targets.tasks, own, truths[case.slide_id], strict=True)
                 ]
-                parts = _attribute(model, entry, origins.get(entry.origin))
-                attribution = Attribution(entry.record, "contribution to", scale, *parts)
+                attribution = _attribution(model, entry, origins.get(entry.origin))
                 pages.write(replace(case, findings=found), attribution, mapped, pictures)
 
 
@@ -113,14 +112,27 @@ def _mapped(model: SlideModel, predictions: Sequence[Array], asked: str | None) 
     )
     explanation = (
         "A tile's value is what the model would give a slide made only of that tissue: "
-        f"{_UNITS[kind].format(name)}. {scale} The prototypes' contributions add up to the "
-        "slide's own value."
+        f"{_UNITS[kind].format(name)}. {scale} A prototype's contribution is how far it moves "
+        "the slide's own value."
     )
     towards, away = (text.format(name) for text in _TOWARDS[kind])
     return Mapped(output, target, towards, away, explanation)
 
 
-def _attribute(
+def _attribution(model: SlideModel, entry: SlideEntry, origin: Dataset | None) -> Attribution:
+    (prototypes, tiles), targets = _evidence(model, entry, origin), model.targets
+    tiling = origin.recipe.tiling if origin else None
+    return Attribution(
+        entry.record,
+        "contribution to",
+        map_scale_of(model),
+        replace(prototypes, contributions=targets.map_contributions(prototypes.contributions)),
+        tiles and replace(tiles, values=targets.map_values(tiles.values)),
+        sampled=tiling is not None and tiling.max_tiles == entry.record.n_tiles,
+    )
+
+
+def _evidence(
     model: SlideModel, entry: SlideEntry, origin: Dataset | None
 ) -> tuple[Prototypes, TileValues | None]:
     tensors, record = entry.load(), entry.record
@@ -196,7 +208,7 @@ class TileScores:
 def write_movl_pages(
     wanted: HeatMaps, metadata: ModelMetadata, parts: Iterable[TileScores]
 ) -> None:
-    with CasePages(wanted, metadata.classes, metadata.model) as pages:
+    with CasePages(wanted, metadata.classes) as pages:
         for part in parts:
             pictures = _pictures([*part.sources, part.features.path])
             for record, table in zip(part.features.records.values(), part.tables, strict=True):

@@ -104,9 +104,8 @@ def _metrics(line: _Line) -> dict[str, float | None]:
     for name in filter(line.metrics.get, line.task.metrics):
         metric = line.metrics[name]
         row[name] = metric["mean"]
-        if name in line.task.headline:
-            low, high = metric.get("ci95") or (None, None)
-            row |= {f"{name}_std": metric["std"], f"{name}_low": low, f"{name}_high": high}
+        low, high = metric.get("ci95") or (None, None)
+        row |= {f"{name}_std": metric["std"], f"{name}_low": low, f"{name}_high": high}
     return row
 
 
@@ -118,7 +117,7 @@ def _paired(line: _Line, reference: _Line) -> dict[str, object]:
     ours, theirs = Estimate.alike(
         [(line.task, own), (reference.task, reference.held_out)], pooled=pooled, seed=0
     )
-    row: dict[str, object] = {"compared_with": str(reference.path)}
+    row: dict[str, object] = {"compared_with": str(reference.path), "folds_pooled": pooled}
     for name in line.task.headline:
         gain = ours.gain_over(theirs, name)
         low, high = gain["ci95"] or (None, None)
@@ -147,7 +146,10 @@ def readable(table: pl.DataFrame) -> list[list[str]]:
         for at, (name, printed) in enumerate(list(TASKS[task].headline.items())[:2]):
             columns[f"{printed} (95 %)"] = [metric(row, name) for row in rows]
             if at == 0 and f"{name}_difference" in table.columns:
-                differences = [metric(row, f"{name}_difference") for row in rows]
+                differences = [
+                    metric(row, f"{name}_difference") + ", folds pooled" * bool(row["folds_pooled"])
+                    for row in rows
+                ]
                 columns[f"{printed}, paired difference (95 %)"] = differences
     columns["s/epoch"] = [number(row["seconds_per_epoch"]) for row in rows]
     columns["peak MB"] = [number(row["peak_memory_mb"], 0) for row in rows]

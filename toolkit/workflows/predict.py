@@ -140,7 +140,8 @@ def _apply(
     file, table_options = _as_asked(model.file, asked), with_options(LabelOptions(), options)
     maps = None
     if asked.heatmaps is not None:
-        maps = HeatMaps(as_path(asked.heatmaps), asked.heatmap_class)
+        name = f"{model.path.resolve().name} ({file.metadata.model} {model.file.hash[:8]})"
+        maps = HeatMaps(as_path(asked.heatmaps), asked.heatmap_class, name)
         maps.check(Targets.of(file.metadata).outputs)
     elif asked.heatmap_class:
         raise Refused("--heatmap-class needs a folder for the maps. Add --heatmaps DIR.")

@@ -182,7 +182,9 @@ def _notes(model: SlideModel, sample: _Sample, unused: Sequence[str]) -> str:
     if clustering and min(record.n_tiles for record in records) < clustering.min_tiles:
         notes.insert(0, f"The model learnt from slides of {clustering.min_tiles} tiles or more.")
     if unused:
-        notes.append(f"Predicted without the patient's slides {listed(unused)}.")
+        notes.append(f"Some of the patient's slides could not be used: {listed(unused)}.")
+    if any(record.details.get("tissue_source") == "regions" for record in records):
+        notes.append("Drawn regions decided which tissue was used.")
     pairs = zip(model.metadata.covariates, sample.covariates, strict=True)
     if gaps := [covariate.name for covariate, value in pairs if np.isnan(value)]:
         notes.append(f"Predicted without a known value of {listed(gaps)}.")

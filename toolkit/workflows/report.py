@@ -82,7 +82,10 @@ def _runs_page(paths: Sequence[Path]) -> Page:
     names = [path.resolve().name for path in paths]
     names = names if len(set(names)) == len(names) else list(map(str, paths))
     every = list(map(runs.read_run, paths, names))
-    sections = [runs.side_by_side(every, readable(compare(paths)))] if len(every) > 1 else []
+    sections = []
+    if len(every) > 1:
+        table = compare(paths)
+        sections = [runs.side_by_side(every, readable(table), same_folds=table["same_folds"].all())]
     sections += [section for run in every for section in runs.run_sections(run, _prompt(run))]
     return Page(f"Results: {', '.join(names)}", sections, ["slide or image ids"])
 

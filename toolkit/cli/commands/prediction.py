@@ -32,7 +32,9 @@ PREDICT = Command(
         "Options": {
             **o.output("FILE", "The CSV file to write."),
             "heatmaps": Option(PATH, "A folder for each slide's page and heat map.", "DIR"),
-            "heatmap_class": Option(str, "The class to map.", "CLASS", "the positive one"),
+            "heatmap_class": Option(
+                str, "The class or target to map, or TARGET.CLASS.", "CLASS", "the positive class"
+            ),
             **_REPLAY,
         },
         "Patients and covariates": {

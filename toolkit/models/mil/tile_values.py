@@ -60,7 +60,8 @@ def fit_map_scale(model: SlideModel, slides: Sequence[SlideEntry], targets: Arra
     rng, truth = np.random.default_rng(0), targets.reshape(len(slides), -1)
     order = np.argsort(model.targets.stratify(truth), kind="stable")
     chosen = order[np.unique(np.linspace(0, len(order) - 1, SCALE_SLIDES).astype(int))]
-    values = np.stack([_sample(model, slides[at].tensors(), rng) for at in chosen.tolist()])
+    samples = (_sample(model, slides[at].tensors(), rng) for at in chosen.tolist())
+    values = np.stack([model.targets.map_values(sample) for sample in samples])
     parts = zip(model.targets.tasks, model.targets.spans, model.targets.split(truth), strict=True)
     limits = [
         _limits(task, output, values[..., span][..., output], own[chosen])
