@@ -121,7 +121,7 @@ def test_tissue_that_was_not_scored_is_greyed_out(browser, cohort, maps, tmp_pat
     change = np.abs(tint(tmp_path / "new.png", LESION))
     assert change[:500].mean() > 20 and change[524:].mean() < 7
     browser.open(tmp_path / "new.html")
-    assert "saw 8 tiles" in browser.texts("header")[0]
+    assert "Scored on 8 tiles" in browser.texts("header")[0]
     alpha = (
         "byId('overlay').getContext('2d').getImageData(byId('overlay').width / 2, {}, 1, 1).data[3]"
     )

@@ -222,7 +222,7 @@ def _stem(slide_id: str) -> str:
 
 def _scored(found: Attribution) -> str:
     count, sample = found.record.n_tiles, "a sample of " * found.sampled
-    return f"The model saw {sample}{count:,} tile{'s' * (count != 1)} of this slide."
+    return f"Scored on {sample}{count:,} tile{'s' * (count != 1)}."
 
 
 def _regions(found: TileValues, values: Array) -> tuple[list[int], list[int]]:
