@@ -1,6 +1,10 @@
 import contextlib
 import os
+import random
+from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
@@ -9,6 +13,19 @@ from tests import object_store
 from tests.synthetic import Synthetic
 
 NO_SERVER = "SeaweedFS (`weed`) is not installed, which .ci/run does"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def repeatable_pseudonyms():
+    """A new key orders a pack's slides anew, and so changes the scores of a model of them."""
+    made = Counter()
+
+    def token_hex(size):
+        made[test := os.environ["PYTEST_CURRENT_TEST"]] += 1
+        return random.Random(f"{test} {made[test]}").randbytes(size).hex()
+
+    with patch("toolkit.packs.pseudonyms.secrets", SimpleNamespace(token_hex=token_hex)):
+        yield
 
 
 @pytest.fixture(scope="session")
