@@ -22,7 +22,7 @@ from toolkit.batch.devices import torch_threads
 from toolkit.embedding import int8
 from toolkit.embedding.from_timm import SWIGLU
 from toolkit.embedding.frozen import Frozen, synthetic_tiles
-from toolkit.embedding.kernels import fallback
+from toolkit.embedding.kernels import fallback, integers
 from toolkit.embedding.registry import load_encoder
 from toolkit.workflows.embed import embed
 from toolkit.workflows.tile import tile
@@ -50,6 +50,14 @@ def test_the_check_finds_the_shift_and_what_is_left():
     assert not int8.check(exact[:24], (exact + 0.05 * noise)[:24]).passed
     assert not int8.check(exact[:24] - 1, (exact - 1 + 0.02 * noise)[:24]).passed  # a mean near 0
     assert not int8.check(exact[:24], rounded[:24] * torch.nan).passed
+
+
+def test_no_step_that_bf16_rounds_down_overflows_a_byte():
+    every_mantissa = torch.arange(128, 256, dtype=torch.bfloat16)[:, None]
+    rows = every_mantissa * torch.tensor([1, -1, 0], dtype=torch.bfloat16)
+    steps = integers.row_steps(rows, 127).float()
+    levels = integers.to_bytes(rows.float(), steps, 128, torch.uint8)
+    assert levels.unique(dim=0).tolist() == [[255, 1, 128]]
 
 
 def test_real_tiles_are_within_the_limits_and_join_the_rest(data, tmp_path):

@@ -45,6 +45,7 @@ ENCODERS = (
     EncoderNames(1024, "gpfm", "gpfm", None),
     EncoderNames(1536, "openmidnight", "openmidnight", None),
     EncoderNames(384, "gigapath-flash", "gigapath-flash", None),
+    EncoderNames(1024, "digepath", "digepath", None),
     EncoderNames(1024, "mstar", None, "mstar"),
     EncoderNames(1024, "reddino", None, "red-dino"),
 )

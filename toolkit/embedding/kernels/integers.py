@@ -30,7 +30,7 @@ def products_saturate() -> bool:
     return not (found == 64 * 255 * 127).all()
 
 
-def row_steps(rows: Tensor, largest: float) -> Tensor:
+def row_steps(rows: Tensor, largest: int) -> Tensor:
     """For each row, the step at which its largest magnitude becomes `largest`."""
     if rows.dtype == torch.bfloat16:  # magnitudes sort as their bits do, which need no conversion
         reach = (rows.view(torch.int16) & 0x7FFF).amax(1, keepdim=True).view(rows.dtype)

@@ -110,7 +110,7 @@ class _Int8(OneDnnArithmetic):
         def run(x: Tensor) -> Tensor:
             mean, output = self._thread.centres[key]
             rows = _rotate(x.sub_(mean.to(x.dtype)), rotation)
-            steps = row_steps(rows, zero - 1.5)  # bf16 may round a step down
+            steps = row_steps(rows, zero - 1)
             levels = to_bytes(rows.float(), steps.float(), zero, torch.uint8)
             y = integer_product(levels, zero, packed, weight_steps, dtype)
             torch.addcmul(output.to(dtype), y, steps.to(dtype), out=y)
