@@ -20,7 +20,7 @@ from toolkit.embedding.kernels.resnet import FusedResNet, run_blocks
 
 HEADROOM, BALANCE, FLOOR = 1.25, 0.75, 1 / 16
 # A tile unlike the sample, such as a first one with glass, can err by 20 %. So one that passes a
-# stage's range by this factor is computed again in fp32.
+# stage's range by this factor is computed again in floating point.
 MOST_CLIPPING = 1.2
 _CPU = torch.device("cpu")
 
@@ -34,8 +34,8 @@ class Int8ResNet:
     def __init__(self, model: Any, normalise: Normalise) -> None:
         self._normalise, self._exact = normalise, FusedResNet(model, normalise, _CPU, torch.float32)
         dtype = torch.bfloat16 if has_bf16_instructions() else torch.float32
-        fast = FusedResNet(model, normalise, _CPU, dtype)
-        self._stem, self._first_block = fast.stem, fast.blocks[:1]
+        self._floats = FusedResNet(model, normalise, _CPU, dtype)
+        self._floats(torch.zeros(self.batch, 3, *normalise.size))  # packs its weights
         convs = [c for convs, shortcut in self._exact.blocks[1:] for c in (*convs, shortcut) if c]
         self._weights = {conv: conv.weight.contiguous() for conv in convs}  # before they are packed
         self._shapes: dict[FusedConv, list[int]] = {}  # of the inputs, which decide the packing
@@ -82,20 +82,17 @@ class Int8ResNet:
             steps = after
 
         def run(pixels: Tensor) -> Tensor:
-            pixels, clipped = (
-                self._normalise.resize(pixels),
-                torch.zeros(len(pixels), dtype=torch.bool),
-            )
-            x = _to_levels(
-                run_blocks(self._first_block, self._stem(pixels)).float(), first, clipped
-            )
+            pixels = self._normalise.resize(pixels)
+            clipped = torch.zeros(len(pixels), dtype=torch.bool)
+            x = run_blocks(self._floats.blocks[:1], self._floats.stem(pixels))
+            x = _to_levels(x.float(), first, clipped)
             for block in blocks:
                 x = run_blocks([block], x)
                 if x.is_floating_point():
                     x = _to_levels(x, torch.ones(x.shape[1]), clipped)
             features = x.mean((2, 3), dtype=torch.float32) * steps
             if clipped.any():
-                features[clipped] = self._exact(pixels[clipped])
+                features[clipped] = self._floats(pixels[clipped])
             return features
 
         return run

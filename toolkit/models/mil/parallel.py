@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 # Work is counted in samples times epochs times networks, of which a core does some 10,000 a second.
 # Less is done before a process has started. More needs checkpoints, which workers do not write.
 LEAST_WORK_IN_ALL, MOST_WORK_OF_A_MODEL = 50_000, 1_000_000
+LEAST_SAMPLES = 200  # fewer take as many steps, and nearly as long
 WORKER_BYTES, COPIES_OF_THE_DATA = 400 << 20, 4
 
 
@@ -76,7 +77,7 @@ def _workers_for(fittings: Sequence[Fitting]) -> int:
     passes = settings.epochs * settings.members
     if (
         not head_of(settings).fits_one_thread(on_bags=bool(metadata.recipe.clustering))
-        or passes * sum(sizes) < LEAST_WORK_IN_ALL
+        or passes * sum(max(size, LEAST_SAMPLES) for size in sizes) < LEAST_WORK_IN_ALL
         or passes * max(sizes) > MOST_WORK_OF_A_MODEL
     ):
         return 1
