@@ -77,8 +77,13 @@ class Workers:
     def call(self, function: Callable[..., R], *arguments: object) -> R:
         return cast(R, self._threads.submit(self._send, function, arguments).result())
 
-    def map(self, function: Callable[[T], R], items: Iterable[T], *, ahead: int) -> Iterator[R]:
-        """Results in order, computed no more than `ahead` items ahead of their reader."""
+    def map(
+        self, function: Callable[[T], R], items: Iterable[T], *, ahead: int, writes: bool = True
+    ) -> Iterator[R]:
+        """Results in order, computed no more than `ahead` items ahead of their reader.
+
+        If the reader stops early, calls that have begun are waited for, unless none `writes` files.
+        """
         waiting: deque[Future[R]] = deque()
         try:
             for item in items:
@@ -87,8 +92,8 @@ class Workers:
                     yield waiting.popleft().result()
             while waiting:
                 yield waiting.popleft().result()
-        finally:  # a call that has begun may still write files: see it out
-            for future in [future for future in waiting if not future.cancel()]:
+        finally:
+            for future in [future for future in waiting if not future.cancel() and writes]:
                 future.exception()
 
     def _send(self, function: Callable[..., R], arguments: tuple[object, ...]) -> Any:

@@ -51,7 +51,8 @@ def fit_all(
         log.info(f"train: {len(fittings)} models, {count} at a time")
         with Workers(count, warm=_fit_in_worker, device="cpu", timeout=0) as workers:
             try:
-                for file, curve in workers.map(_fit_in_worker, map(_packed, fittings), ahead=count):
+                packed = map(_packed, fittings)
+                for file, curve in workers.map(_fit_in_worker, packed, ahead=count, writes=False):
                     _log(fittings[done])
                     yield SlideModel.load(file), curve
                     done += 1
