@@ -10,7 +10,7 @@ from formats import envelope
 from formats.bag import Bag
 from formats.envelope import Outgoing, Seal
 from formats.errors import Refused
-from formats.pack import LARGE_TENSORS, MAX_PACK_BYTES, Entry, Index
+from formats.pack import LARGE_TENSORS, MAX_PACK_BYTES, Entry, Index, bag_checksum
 from formats.tensors import Array
 
 
@@ -41,6 +41,8 @@ def write_pack(
     def pieces(name: str) -> Iterator[Array]:
         for entry, given in zip(index.slides, bags, strict=True):
             bag = load(entry) if load else given
+            if bag_checksum(bag) != entry.sha256:
+                raise Refused(f"The bags changed while {path} was written. Pack them again.")
             if (piece := getattr(bag, name)) is not None:
                 yield piece
 

@@ -52,6 +52,14 @@ def test_bad_values_are_refused_although_the_checksums_fit(tmp_path, field):
         Pack(tmp_path / "a.pack").require_whole()
 
 
+def test_a_bag_that_misses_its_checksum_is_not_packed(tmp_path):
+    opened = Pack(GOLDEN / "bags.pack")
+    (bag,) = opened.bags.values()
+    with pytest.raises(Refused, match="changed while"):
+        write_pack(tmp_path / "a.pack", opened.index, [replace(bag, prototypes=bag.prototypes + 1)])
+    assert not (tmp_path / "a.pack").exists()
+
+
 @pytest.mark.parametrize("kind", ["tiles", "features", "bags"])
 def test_verify_names_the_slide_whichever_file_is_damaged(tmp_path, kind):
     folder = shutil.copytree(GOLDEN / kind, tmp_path / kind)
