@@ -203,7 +203,7 @@ def test_packs_carry_only_what_was_asked_for(north, south, tmp_path):
     metrics = toolkit.train(
         tmp_path / "merged", tmp_path / "a", task="survival", covariate="age", **quick
     )
-    assert metrics["n_patients"] == 112 and metrics["c_index"]["mean"] > 0.7
+    assert metrics["n_patients"] == 112 and metrics["c_index"]["mean"] > 0.75
     packs = [tmp_path / "north-hrd", tmp_path / "south-hrd"]
     metrics = toolkit.train(packs, tmp_path / "b", task="regression", **quick)
     assert metrics["target"]["name"] == "hrd" and metrics["pearson"]["mean"] > 0.8
