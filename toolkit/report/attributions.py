@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.spatial import KDTree
 
 from formats.records import Record
 from formats.tensors import Array
@@ -64,6 +63,8 @@ def smoothed(tiles: Placement, values: Array, full_colour: float) -> Array:
 
     It stands in for any neighbour that it lacks. A tile of `full_colour` is never lowered.
     """
+    from scipy.spatial import KDTree  # slow to import, and most calls of `predict` draw no map
+
     reach = tiles.extent * REGION_TILES / 2
     tree = KDTree(tiles.coords)
     near = tree.query(tiles.coords, REGION_TILES**2, p=np.inf, distance_upper_bound=reach)[1][:, 1:]
