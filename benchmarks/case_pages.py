@@ -34,7 +34,7 @@ from toolkit.models.mil.slide_model import SlideModel
 from toolkit.models.mil.tile_values import map_scale_of
 from toolkit.prototypes.kmeans import make_bag
 from toolkit.report.attributions import region_of, smoothed, top_regions
-from toolkit.report.cases import SHADES
+from toolkit.report.case_map import SHADES
 from toolkit.report.heatmaps import HeatMaps
 from toolkit.report.maps import Placement
 from toolkit.tables.options import LabelOptions
