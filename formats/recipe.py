@@ -64,6 +64,12 @@ class Embedding(Struct, frozen=True, kw_only=True):
     precision: EmbeddingPrecision = "auto"
     model_args: str | UnsetType = UNSET
 
+    @property
+    def input_size(self) -> tuple[int, int]:
+        """The height and width of the encoder's input, with which `preprocessing` begins."""
+        height, width = self.preprocessing.split()[0].split("x")
+        return int(height), int(width)
+
     def may_have(self, model_args: str | None) -> bool:
         """Whether these can be its `model_args`. Either side may be unknown."""
         return not (self.model_args and model_args) or self.model_args == model_args

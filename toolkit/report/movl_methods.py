@@ -44,8 +44,8 @@ def movl_methods(model: ModelFile, metrics: Mapping[str, Any], *, knows_patients
 def _model(model: ModelFile) -> Iterator[str]:
     settings, backbone = model.metadata.settings, model.metadata.recipe.embedding
     assert backbone
-    size = backbone.preprocessing.split()[0].replace("x", " × ")
-    yield f"Whole images, without cropping, were fitted to an input of {size} pixels."
+    height, width = backbone.input_size
+    yield f"Whole images, without cropping, were fitted to an input of {height} × {width} pixels."
     name = backbone.encoder
     if name == "local":  # a folder's path is never recorded
         name = backbone.architecture.partition(",")[0]

@@ -186,8 +186,7 @@ class Classification(Task):
 
     def map_contributions(self, evidence: Array) -> Array:
         """Against the other classes, each weighted by how likely it is for the whole slide."""
-        rivals = _others(evidence.sum(axis=0))
-        weights = np.exp(rivals - np.logaddexp.reduce(rivals, axis=-1, keepdims=True))
+        weights = _softmax(_others(evidence.sum(axis=0)))
         return np.asarray((evidence - evidence @ weights.T) / 2)
 
     def called(self, predictions: Array) -> Indices:

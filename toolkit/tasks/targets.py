@@ -128,13 +128,14 @@ class Targets:
         return sum(others, first)
 
     def evidence(self, votes: Array) -> Array:
-        pairs = zip(self.tasks, self.spans, strict=True)
-        return np.hstack([task.evidence(votes[:, span]) for task, span in pairs])
+        return np.hstack([task.evidence(own) for task, own in self._columns_by_task(votes)])
 
     def map_values(self, evidence: Array) -> Array:
-        pairs = zip(self.tasks, self.spans, strict=True)
-        return np.hstack([task.map_values(evidence[:, span]) for task, span in pairs])
+        return np.hstack([task.map_values(own) for task, own in self._columns_by_task(evidence)])
 
     def map_contributions(self, evidence: Array) -> Array:
-        pairs = zip(self.tasks, self.spans, strict=True)
-        return np.hstack([task.map_contributions(evidence[:, span]) for task, span in pairs])
+        parts = self._columns_by_task(evidence)
+        return np.hstack([task.map_contributions(own) for task, own in parts])
+
+    def _columns_by_task(self, outputs: Array) -> list[tuple[Task, Array]]:
+        return [(task, outputs[:, span]) for task, span in zip(self.tasks, self.spans, strict=True)]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from formats.errors import Refused
 from formats.model import ModelFile
-from formats.recipe import Embedding, Precision
+from formats.recipe import Precision
 from formats.tensors import Array
 from toolkit.embedding.encoder import Encoder, Normalise
 from toolkit.embedding.registry import LOCAL, load_encoder
@@ -65,7 +65,7 @@ def load_adapted(model: ModelFile, run: Path, backbone: str | None = None) -> Ad
     remedy = f"Name it: `predict --encoder BACKBONE`, or `embed --encoder {run}@BACKBONE`."
     if backbone is None and base.encoder == LOCAL:
         raise Refused(f"The backbone of {run} came from a local folder. {remedy}")
-    encoder = load_encoder(backbone or base.encoder).for_tiles(_input_size(base)[0])
+    encoder = load_encoder(backbone or base.encoder).for_tiles(base.input_size[0])
     same = (encoder.weights, encoder.preprocessing) == (base.weights, base.preprocessing)
     if not same or not base.may_have(encoder.model_args):
         raise Refused(
@@ -96,16 +96,11 @@ def prompt_picture(model: ModelFile) -> Array:
     """The learned prompt as RGB around grey. It needs no backbone."""
     recipe, settings = model.metadata.recipe, MovlSettings.from_stored(model.metadata.settings)
     assert recipe.embedding and settings.prompt
-    prompt = Prompt(settings.prompt, settings.prompt_size, _input_size(recipe.embedding))
+    prompt = Prompt(settings.prompt, settings.prompt_size, recipe.embedding.input_size)
     _restore(prompt, model, "prompt.")
     reach = prompt.values.abs().quantile(0.99).clamp(min=1e-12)
     shades = 128 + 127 * (prompt.pattern()[0] / reach).clamp(-1, 1)
     return shades.permute(1, 2, 0).to(torch.uint8).contiguous().numpy()
-
-
-def _input_size(backbone: Embedding) -> tuple[int, int]:
-    height, width = backbone.preprocessing.split()[0].split("x")
-    return int(height), int(width)
 
 
 def _restore(module: nn.Module, model: ModelFile, prefix: str) -> None:
